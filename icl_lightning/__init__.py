@@ -1,0 +1,41 @@
+"""In-context learning experiments on PyTorch Lightning.
+
+The names exported here are the public API. The modules behind them are private, and may move.
+"""
+
+from importlib import import_module
+from typing import Any
+
+# Imported on first use, so that `icl --help` does not wait for torch.
+_EXPORTS = {
+    "analysis.evaluation": ["evaluate"],
+    "analysis.leaks": ["check_no_leak"],
+    "contracts": ["Batch", "Predictor", "Spec"],
+    "errors": ["RunFailed", "UsageError"],
+    "layers.masks": ["CausalMask", "FullMask", "Mask", "PrefixMask", "WindowMask"],
+    "layers.positions": ["LearnedPositions", "NoPositions", "Positions", "RotaryPositions"],
+    "models.base": ["Model"],
+    "models.optimizers": ["AdamW", "Muon", "Optimizer"],
+    "models.schedules": ["RateSchedule"],
+    "models.sequence": ["SequenceModel"],
+    "models.transformer": ["Transformer"],
+    "runs.loading": ["load_run"],
+    "solvers.base": ["Solver"],
+    "solvers.regression": ["Averaging", "LeastSquares", "NearestNeighbours"],
+    "tasks.base": ["Score", "Task"],
+    "tasks.curricula": ["Curriculum", "RampCurriculum"],
+    "tasks.functions": ["FunctionClass", "LinearFunctions"],
+    "tasks.regression": ["FunctionTask"],
+}
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'icl_lightning' has no attribute '{name}'")
+    return getattr(import_module(f"icl_lightning.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,31 @@
+"""The two ways to fail that users see as a short message."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(ValueError):
+    """A mistake in what the user gave. The command line exits with status 2."""
+
+
+class RunFailed(RuntimeError):
+    """A run that started and did not finish. The command line exits with `status`."""
+
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def check_range(name: str, value: float, low: float, high: float = float("inf")) -> None:
+    """Refuse a value outside `low .. high`, NaN and infinity included."""
+    if not low <= value <= high or value == float("inf"):
+        allowed = f"at least {low}" if high == float("inf") else f"between {low} and {high}"
+        raise UsageError(f"{name} must be {allowed}, but is {value}.")
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice, or all of them if none is near."""
+    by_lower_case = {choice.lower(): choice for choice in sorted(choices)}
+    if near := get_close_matches(word.lower(), by_lower_case, n=1):
+        return f"Did you mean '{by_lower_case[near[0]]}'?"
+    return f"Choose from: {', '.join(by_lower_case.values()) or 'nothing'}."

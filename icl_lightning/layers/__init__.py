@@ -1,0 +1,1 @@
+"""The plain torch modules that models are made of."""

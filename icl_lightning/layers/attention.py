@@ -1,0 +1,61 @@
+"""Multi-head attention, with a softmax or without."""
+
+from abc import ABC, abstractmethod
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from icl_lightning.layers.positions import Positions
+
+# Up to this length, three plain products beat the CPU's fused kernel, which saves memory instead.
+_EXPLICIT_TOKENS = 256
+
+
+class Attention(nn.Module, ABC):
+    """Projects to heads, mixes them along the sequence, and projects back."""
+
+    def __init__(self, width: int, heads: int, positions: Positions, bias: bool) -> None:
+        super().__init__()
+        self.heads, self.positions = heads, positions
+        self.query_key_value = nn.Linear(width, 3 * width, bias=bias)
+        self.out = nn.Linear(width, width, bias=bias)
+
+    @abstractmethod
+    def mix(self, query: Tensor, key: Tensor, value: Tensor, allowed: Tensor) -> Tensor:
+        """Heads are (example, head, token, channel), and `allowed` is (query token, key token)."""
+
+    def forward(self, hidden: Tensor, allowed: Tensor) -> Tensor:
+        query, key, value = (
+            rearrange(part, "example token (head channel) -> example head token channel", head=self.heads)
+            for part in self.query_key_value(hidden).chunk(3, dim=-1)
+        )
+        mixed = self.mix(self.positions.rotate(query), self.positions.rotate(key), value, allowed)
+        return self.out(rearrange(mixed, "example head token channel -> example token (head channel)"))
+
+
+class SoftmaxAttention(Attention):
+    """`softmax(Q K^T / sqrt(channels)) V`. A query that may see no key gets zeros."""
+
+    def mix(self, query: Tensor, key: Tensor, value: Tensor, allowed: Tensor) -> Tensor:
+        if query.device.type != "cpu" or query.shape[-2] > _EXPLICIT_TOKENS:
+            return F.scaled_dot_product_attention(query, key, value, attn_mask=allowed)
+        sees_a_key = allowed.any(dim=-1, keepdim=True)
+        penalty = torch.where(allowed | ~sees_a_key, 0.0, -torch.inf)
+        weights = ((query * query.shape[-1] ** -0.5) @ key.mT + penalty).softmax(dim=-1)
+        return (weights.to(value.dtype) @ value) * sees_a_key
+
+
+class LinearAttention(Attention):
+    """`(Q K^T) V / (sqrt(channels) length)`, with `length` the longest input in training.
+
+    A constant divisor learns far better than each token's own count of keys, which hides that count from it.
+    """
+
+    def __init__(self, width: int, heads: int, positions: Positions, bias: bool, length: int) -> None:
+        super().__init__(width, heads, positions, bias)
+        self.scale = (width // heads) ** -0.5 / length
+
+    def mix(self, query: Tensor, key: Tensor, value: Tensor, allowed: Tensor) -> Tensor:
+        return (query @ key.mT * (allowed * self.scale).to(value.dtype)) @ value

@@ -1,0 +1,1 @@
+"""Architectures as LightningModules, with their optimisers and schedules."""

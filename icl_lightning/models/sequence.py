@@ -1,0 +1,42 @@
+"""Any module from sequence to sequence, between a read-in and a read-out."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from icl_lightning.contracts import Batch, Spec
+from icl_lightning.errors import check_range
+from icl_lightning.layers.read_in import Layout, ReadIn
+from icl_lightning.models.base import Model
+
+MAX_WIDTH = 16_384
+
+
+class SequenceModel(Model):
+    """A model around a backbone of your own.
+
+    Args:
+        backbone: Maps (example, token, width) to the same shape, or to a tuple that starts with it, as `nn.LSTM` does.
+        width: The backbone's width.
+        tokens: How the task's positions become tokens.
+    """
+
+    def __init__(
+        self, spec: Spec, *, backbone: nn.Module, width: int, tokens: Layout = "paired", **kwargs: Any
+    ) -> None:
+        super().__init__(spec, **kwargs)
+        check_range("width", width, 1, MAX_WIDTH)
+        self.read_in = ReadIn(spec, width, tokens)
+        self.backbone = backbone
+        self.read_out = nn.Linear(width, spec.output_size)
+
+    def forward(self, batch: Batch) -> Tensor:
+        # bfloat16 keeps 8 bits, too few for errors near 1e-4, so both ends and the residual stream stay in float32.
+        with torch.autocast(batch.inputs.device.type, enabled=False):
+            hidden = self.read_in(batch.inputs)
+        hidden = self.backbone(hidden)
+        if isinstance(hidden, tuple):
+            hidden = hidden[0]
+        with torch.autocast(hidden.device.type, enabled=False):
+            return self.read_out(hidden[:, :: self.read_in.stride].to(self.read_out.weight.dtype))

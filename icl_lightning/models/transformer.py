@@ -1,0 +1,92 @@
+"""The transformer. GPT-2 and a purely linear transformer are both settings of it."""
+
+from typing import Any, Literal
+
+from torch import nn
+
+from icl_lightning.contracts import Spec
+from icl_lightning.errors import UsageError, check_range, suggest
+from icl_lightning.layers.attention import Attention, LinearAttention, SoftmaxAttention
+from icl_lightning.layers.blocks import MLP, NORMS, Block, Stack
+from icl_lightning.layers.masks import CausalMask, Mask
+from icl_lightning.layers.positions import LearnedPositions, Positions
+from icl_lightning.layers.read_in import Layout
+from icl_lightning.models.sequence import MAX_WIDTH, SequenceModel
+
+MAX_LAYERS = 1024
+MAX_PARAMETERS = 4 * 10**9
+
+
+class Transformer(SequenceModel):
+    """A pre-norm transformer.
+
+    Args:
+        layers: Number of blocks.
+        width: Size of the hidden state.
+        heads: Attention heads in a block. They divide the width.
+        mixer: Attention with a softmax, or without.
+        mlp_ratio: The MLP's hidden size over the width. With 0 a block has no MLP.
+        norm: The normalisation before each sublayer and before the read-out.
+        bias: Whether the blocks' linear layers have biases.
+        init_std: The scale of the blocks' first weights. GPT-2 has 0.02.
+        mask: Which tokens each token may attend to.
+        positions: How tokens know where they are.
+        tokens: How the task's positions become tokens.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        layers: int = 4,
+        width: int = 64,
+        heads: int = 4,
+        mixer: Literal["softmax", "linear"] = "softmax",
+        mlp_ratio: int = 2,
+        norm: Literal["layer", "rms", "none"] = "layer",
+        bias: bool = False,
+        init_std: float = 0.08,
+        mask: Mask = CausalMask(),
+        positions: Positions = LearnedPositions(),
+        tokens: Layout = "paired",
+        **kwargs: Any,
+    ) -> None:
+        _check_size(layers, width, heads, mlp_ratio)
+        check_range("init_std", init_std, 0)
+        for name, value, choices in (("mixer", mixer, ["softmax", "linear"]), ("norm", norm, list(NORMS))):
+            if value not in choices:
+                raise UsageError(f"Unknown {name} '{value}'. {suggest(value, choices)}")
+        # The stack needs the read-in's number of tokens, so it replaces this backbone below.
+        super().__init__(spec, backbone=nn.Identity(), width=width, tokens=tokens, **kwargs)
+        length = self.read_in.max_tokens
+
+        def attention() -> Attention:
+            if mixer == "linear":
+                return LinearAttention(width, heads, positions, bias, length)
+            return SoftmaxAttention(width, heads, positions, bias)
+
+        blocks = [
+            Block(width, attention(), MLP(width, mlp_ratio * width, bias) if mlp_ratio else None, norm)
+            for _ in range(layers)
+        ]
+        self.backbone = Stack(positions.embedding(length, width), blocks, NORMS[norm](width), mask)
+        _initialise_as_gpt2(self.backbone, layers, init_std)
+
+
+def _check_size(layers: int, width: int, heads: int, mlp_ratio: int) -> None:
+    check_range("layers", layers, 1, MAX_LAYERS)
+    check_range("width", width, 1, MAX_WIDTH)
+    check_range("heads", heads, 1, width)
+    check_range("mlp_ratio", mlp_ratio, 0)
+    check_range("The number of parameters", layers * (4 + 2 * mlp_ratio) * width**2, 1, MAX_PARAMETERS)
+    if width % heads:
+        raise UsageError(f"heads must divide width, but {heads} does not divide {width}.")
+
+
+def _initialise_as_gpt2(stack: nn.Module, layers: int, std: float) -> None:
+    for name, module in stack.named_modules():
+        if isinstance(module, nn.Linear | nn.Embedding):
+            # What writes to the residual stream starts smaller, so that the stream does not grow with depth.
+            nn.init.normal_(module.weight, std=std / (2 * layers) ** 0.5 if name.endswith(".out") else std)
+        if isinstance(module, nn.Linear) and module.bias is not None:
+            nn.init.zeros_(module.bias)

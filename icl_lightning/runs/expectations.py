@@ -1,0 +1,64 @@
+"""A recipe's claims, and whether results bear them out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from icl_lightning.analysis.results import MODEL, Row
+from icl_lightning.errors import UsageError, suggest
+
+
+@dataclass(kw_only=True)
+class Expectation:
+    """Bounds on one row of `results.csv`.
+
+    Args:
+        metric: The row's metric.
+        evaluation: The row's evaluation.
+        predictor: The row's predictor.
+        x: The row's place on the axis, or null for a single number.
+        at_least: The lowest value that passes.
+        at_most: The highest value that passes.
+        source: Where the bound comes from.
+    """
+
+    metric: str
+    evaluation: str = "standard"
+    predictor: str = MODEL
+    x: int | None = None
+    at_least: float | None = None
+    at_most: float | None = None
+    source: str = ""
+
+    def __post_init__(self) -> None:
+        if self.at_least is None and self.at_most is None:
+            raise UsageError(f"expect: the entry for '{self.metric}' needs at_least or at_most.")
+
+
+class Verdict(NamedTuple):
+    """An expectation, and its value if that was measured."""
+
+    expected: Expectation
+    measured: float | None
+
+    @property
+    def holds(self) -> bool:
+        low, high, value = self.expected.at_least, self.expected.at_most, self.measured
+        return value is not None and (low is None or value >= low) and (high is None or value <= high)
+
+
+def judge(expectations: Sequence[Expectation], rows: Sequence[Row]) -> list[Verdict]:
+    """Each expectation beside its row."""
+    values = {row[:4]: row.value for row in rows}
+    return [Verdict(each, values.get((each.evaluation, each.predictor, each.metric, each.x))) for each in expectations]
+
+
+def check_names(expectations: Sequence[Expectation], rows: Sequence[Row]) -> None:
+    """Refuse an expectation about something that the recipe does not measure."""
+    for expected in expectations:
+        matching = rows
+        for field in ("evaluation", "predictor", "metric"):
+            name, known = getattr(expected, field), {getattr(row, field) for row in matching}
+            if name not in known:
+                raise UsageError(f"expect names the {field} '{name}', which is not measured. {suggest(name, known)}")
+            matching = [row for row in matching if getattr(row, field) == name]

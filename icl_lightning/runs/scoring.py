@@ -1,0 +1,129 @@
+"""Running a recipe's evaluations: as a rehearsal before training, after it, and again on request."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from icl_lightning.analysis.evaluation import evaluate
+from icl_lightning.analysis.figures import save_figures
+from icl_lightning.analysis.leaks import check_no_leak
+from icl_lightning.analysis.results import MODEL, LabelledRow, Row, format_results
+from icl_lightning.contracts import Predictor, Spec
+from icl_lightning.errors import RunFailed, UsageError
+from icl_lightning.files import write_atomically
+from icl_lightning.runs.checkpoints import Checkpoint, load_weights, read_step
+from icl_lightning.runs.expectations import Verdict, check_names, judge
+from icl_lightning.runs.folder import RunFolder, versions
+from icl_lightning.runs.loading import stored_recipe
+from icl_lightning.runs.recipe import Recipe, root_cause
+from icl_lightning.tasks.base import Task
+
+_LEAK_POSITIONS = 16
+
+
+class Outcome(NamedTuple):
+    """Where results were written, what they are, and how they compare with the recipe's claims."""
+
+    folder: RunFolder
+    rows: list[Row]
+    verdicts: list[Verdict]
+
+
+class Trial(NamedTuple):
+    """One evaluation, ready to run."""
+
+    name: str
+    task: Task
+    predictors: dict[str, Predictor]
+    examples: int
+
+
+def trials(recipe: Recipe, trained_on: Spec, checkpoint: Checkpoint, device: torch.device | str) -> Iterator[Trial]:
+    """Each evaluation's task, with the checkpoint's model and the solvers."""
+    for name, evaluation in recipe.evaluations.items():
+        task, model = recipe.task(evaluation["data"]), recipe.model(trained_on, evaluation["model"])
+        check_spec(trained_on, task.spec, f"The task of the evaluation '{name}'")
+        load_weights(model, checkpoint)
+        yield Trial(name, task, {MODEL: model.to(device), **recipe.solvers(name)}, evaluation["examples"])
+
+
+def check_spec(trained_on: Spec, spec: Spec, subject: str) -> None:
+    """Refuse a task whose inputs or outputs are not those of the model. Its length may differ."""
+    for key, value in vars(replace(spec, max_length=trained_on.max_length, causal=trained_on.causal)).items():
+        if value != getattr(trained_on, key):
+            raise UsageError(f"{subject} has {key} {value}, but the model is built for {getattr(trained_on, key)}.")
+
+
+def rehearse(recipe: Recipe, trained_on: Spec, checkpoint: Checkpoint | None = None) -> list[Row]:
+    """Run everything on two examples, so that what cannot work fails before any time is spent or file written."""
+    rows = []
+    try:
+        if checkpoint is None:
+            task, model = recipe.task(), recipe.model(trained_on)
+            task.batch("train", 0)
+            check_no_leak(model, task, max_positions=_LEAK_POSITIONS)
+            checkpoint = {"state_dict": model.state_dict()}
+        for name, task, predictors, _ in trials(recipe, trained_on, checkpoint, "cpu"):
+            check_no_leak(predictors[MODEL], task, max_positions=_LEAK_POSITIONS)
+            rows += evaluate(task, predictors, examples=2, name=name)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"The task and the model do not work together. {root_cause(error)}") from error
+    return rows
+
+
+def rehearse_training(recipe: Recipe, spec: Spec) -> None:
+    """Also check that the recipe's claims are about things that it measures."""
+    check_names(recipe.expectations, rehearse(recipe, spec))
+
+
+def score(recipe: Recipe, trained_on: Spec, checkpoint: Checkpoint, device: torch.device | str) -> list[Row]:
+    """The rows of every evaluation."""
+    rows = []
+    for name, task, predictors, examples in trials(recipe, trained_on, checkpoint, device):
+        rows += evaluate(task, predictors, examples=examples, name=name)
+    standard = [row for row in rows if (row.evaluation, row.predictor) == ("standard", MODEL)]
+    if not all(math.isfinite(row.value) for row in standard):
+        raise RunFailed("The model diverged: its predictions on the standard evaluation are not finite.")
+    return rows
+
+
+def save_results(table: Sequence[LabelledRow], axis: str, folder: RunFolder) -> None:
+    """Figures first: `results.csv` is the sign of a finished run."""
+    save_figures(table, axis, folder.figures)
+    write_atomically(folder.results, format_results(table))
+
+
+def default_device(recipe: Recipe) -> str:
+    """A GPU if there is one, unless the recipe asks for the CPU."""
+    return "cuda" if torch.cuda.is_available() and recipe.config["trainer"].get("accelerator") != "cpu" else "cpu"
+
+
+def evaluate_run(path: Path, flags: Sequence[str], allow: Sequence[str], step: int | None, out: Path | None) -> Outcome:
+    """Evaluate a run's checkpoint again, into a new folder. The run's own results stay as they are."""
+    run = RunFolder(path)
+    stored, recipe = stored_recipe(run, allow=allow), stored_recipe(run, flags, allow)
+    for key in recipe.config.keys() - {"data", "model", "evaluate", "expect", "description"}:
+        if recipe.config[key] != stored.config[key]:
+            raise UsageError(f"'{key}' does not affect an evaluation. For other examples, set data.eval_seed.")
+    trained_task, checkpoint = stored.task(), read_step(run, step)
+    rehearse(recipe, trained_task.spec, checkpoint)
+    if out is not None:
+        RunFolder(out).require_unused()
+
+    name = f"step-{checkpoint['global_step']}"
+    folder = RunFolder(out) if out else RunFolder.create_numbered(run.evaluations, name)
+    with folder.lock():
+        folder.require_unused()
+        rows = score(recipe, trained_task.spec, checkpoint, default_device(recipe))
+        folder.write_record(trained_task.axis, step=checkpoint["global_step"], versions=versions())
+        write_atomically(folder.recipe, recipe.yaml())
+        save_results([({}, row) for row in rows], trained_task.axis, folder)
+    # The recipe's claims are about its own task and model.
+    unchanged = all(recipe.config[key] == stored.config[key] for key in ("data", "model"))
+    return Outcome(folder, rows, judge(recipe.expectations, rows) if unchanged else [])

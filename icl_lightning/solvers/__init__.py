@@ -1,0 +1,1 @@
+"""Reference algorithms, scored beside the models on the same prompts."""

@@ -1,0 +1,1 @@
+"""Tasks: seeded streams of prompts, as LightningDataModules."""
