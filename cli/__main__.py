@@ -1,6 +1,6 @@
 """`python -m icl_lightning.cli`, for launchers such as torchrun."""
 
-from icl_lightning.cli.main import main
+from .main import main
 
 if __name__ == "__main__":
     main()

@@ -11,10 +11,11 @@ from typing import Annotated
 
 import typer
 
-from icl_lightning.cli.printing import print_results, print_table, print_verdicts, quoted, say
 from icl_lightning.errors import RunFailed, UsageError
 from icl_lightning.files import write_atomically
 from icl_lightning.runs import catalog
+
+from .printing import print_results, print_table, print_verdicts, quoted, say
 
 app = typer.Typer(
     help="In-context learning experiments as recipes. Start with: icl fit --recipe regression/linear",
@@ -179,7 +180,7 @@ def _quieten_lightning() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", message=".*LeafSpec.*is deprecated")
-    warnings.filterwarnings("ignore", message="GPU available but not used")
+    warnings.filterwarnings("ignore", message="GPU available but not used|The number of training batches")
 
 
 def main() -> None:

@@ -14,12 +14,16 @@ _EXPLICIT_TOKENS = 256
 
 
 class Attention(nn.Module, ABC):
-    """Projects to heads, mixes them along the sequence, and projects back."""
+    """Projects to heads, mixes them along the sequence, and projects back.
 
-    def __init__(self, width: int, heads: int, positions: Positions, bias: bool) -> None:
+    A gate lets each token scale what each head brings it, by a factor between 0 and 2.
+    """
+
+    def __init__(self, width: int, heads: int, positions: Positions, bias: bool, gated: bool) -> None:
         super().__init__()
         self.heads, self.positions = heads, positions
         self.query_key_value = nn.Linear(width, 3 * width, bias=bias)
+        self.gate = nn.Linear(width, heads) if gated else None
         self.out = nn.Linear(width, width, bias=bias)
 
     @abstractmethod
@@ -32,6 +36,8 @@ class Attention(nn.Module, ABC):
             for part in self.query_key_value(hidden).chunk(3, dim=-1)
         )
         mixed = self.mix(self.positions.rotate(query), self.positions.rotate(key), value, allowed)
+        if self.gate is not None:
+            mixed = mixed * rearrange(2 * self.gate(hidden).sigmoid(), "example token head -> example head token 1")
         return self.out(rearrange(mixed, "example head token channel -> example token (head channel)"))
 
 
@@ -48,14 +54,14 @@ class SoftmaxAttention(Attention):
 
 
 class LinearAttention(Attention):
-    """`(Q K^T) V / (sqrt(channels) length)`, with `length` the longest input in training.
+    """`(Q K^T) V / length`, with `length` the longest input in training.
 
     A constant divisor learns far better than each token's own count of keys, which hides that count from it.
     """
 
-    def __init__(self, width: int, heads: int, positions: Positions, bias: bool, length: int) -> None:
-        super().__init__(width, heads, positions, bias)
-        self.scale = (width // heads) ** -0.5 / length
+    def __init__(self, width: int, heads: int, positions: Positions, bias: bool, gated: bool, length: int) -> None:
+        super().__init__(width, heads, positions, bias, gated)
+        self.scale = 1 / length
 
     def mix(self, query: Tensor, key: Tensor, value: Tensor, allowed: Tensor) -> Tensor:
         return (query @ key.mT * (allowed * self.scale).to(value.dtype)) @ value

@@ -1,22 +1,40 @@
 """The pre-norm transformer block, and a stack of them."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icl_lightning.layers.masks import Mask
 
-NORMS: dict[str, type[nn.Module]] = {"layer": nn.LayerNorm, "rms": nn.RMSNorm, "none": nn.Identity}
+NORMS: dict[str, Callable[[int], nn.Module]] = {
+    "layer": nn.LayerNorm,
+    "rms": nn.RMSNorm,
+    # h / sqrt(1 + mean(h^2)) is nearly linear for small states, yet keeps linear attention from blowing up.
+    "soft": partial(nn.RMSNorm, eps=1.0),
+    "none": nn.Identity,
+}
+
+
+class GELU(nn.Module):
+    """GPT-2's `x (1 + tanh(u)) / 2`, with `u = sqrt(2 / pi) (x + 0.044715 x^3)`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # The same function, since a compiled tanh is slow on the CPU.
+            return x * torch.sigmoid(2 * math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x))
+        return F.gelu(x, approximate="tanh")
 
 
 class MLP(nn.Module):
-    """One hidden layer, with GPT-2's GELU."""
+    """One hidden layer."""
 
     def __init__(self, width: int, hidden_width: int, bias: bool) -> None:
         super().__init__()
         self.up = nn.Linear(width, hidden_width, bias=bias)
-        self.activation = nn.GELU(approximate="tanh")
+        self.activation = GELU()
         self.out = nn.Linear(hidden_width, width, bias=bias)
 
     def forward(self, hidden: Tensor) -> Tensor:

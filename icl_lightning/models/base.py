@@ -98,7 +98,7 @@ class Model(LightningModule, ABC):
         if (batch_idx + 1) % trainer.accumulate_grad_batches:
             return
         # Reading the loss waits for the device, so it is done only now and then.
-        if self.global_step % max(trainer.log_every_n_steps, 1) == 0 or self.global_step == trainer.max_steps:
+        if is_logging_step(trainer):
             loss = trainer.strategy.reduce(torch.stack(self._unreported_losses).mean())
             self._unreported_losses.clear()
             if not loss.isfinite():
@@ -110,6 +110,12 @@ class Model(LightningModule, ABC):
     def on_validation_end(self) -> None:
         if not self.trainer.sanity_checking:
             log_at_step(self.trainer, {"validation/loss": float(self.trainer.callback_metrics["validation/loss"])})
+
+
+def is_logging_step(trainer: Trainer) -> bool:
+    """Whether the step just done is one of every `log_every_n_steps`, or the last."""
+    interval = trainer.log_every_n_steps or 50  # type: ignore[attr-defined]  # A barebones trainer has 0.
+    return trainer.global_step % interval == 0 or trainer.global_step == trainer.max_steps
 
 
 def log_at_step(trainer: Trainer, values: dict[str, float]) -> None:

@@ -25,8 +25,10 @@ class Transformer(SequenceModel):
         width: Size of the hidden state.
         heads: Attention heads in a block. They divide the width.
         mixer: Attention with a softmax, or without.
+        gated: Whether each token scales the output of each head by a learned gate.
         mlp_ratio: The MLP's hidden size over the width. With 0 a block has no MLP.
-        norm: The normalisation before each sublayer and before the read-out.
+        norm: The normalisation before each sublayer. `soft` divides by sqrt(1 + mean square).
+        final_norm: Whether to normalise before the read-out too.
         bias: Whether the blocks' linear layers have biases.
         init_std: The scale of the blocks' first weights. GPT-2 has 0.02.
         mask: Which tokens each token may attend to.
@@ -42,8 +44,10 @@ class Transformer(SequenceModel):
         width: int = 64,
         heads: int = 4,
         mixer: Literal["softmax", "linear"] = "softmax",
+        gated: bool = False,
         mlp_ratio: int = 2,
-        norm: Literal["layer", "rms", "none"] = "layer",
+        norm: Literal["layer", "rms", "soft", "none"] = "layer",
+        final_norm: bool = True,
         bias: bool = False,
         init_std: float = 0.08,
         mask: Mask = CausalMask(),
@@ -62,14 +66,16 @@ class Transformer(SequenceModel):
 
         def attention() -> Attention:
             if mixer == "linear":
-                return LinearAttention(width, heads, positions, bias, length)
-            return SoftmaxAttention(width, heads, positions, bias)
+                return LinearAttention(width, heads, positions, bias, gated, length)
+            return SoftmaxAttention(width, heads, positions, bias, gated)
 
         blocks = [
             Block(width, attention(), MLP(width, mlp_ratio * width, bias) if mlp_ratio else None, norm)
             for _ in range(layers)
         ]
-        self.backbone = Stack(positions.embedding(length, width), blocks, NORMS[norm](width), mask)
+        self.backbone = Stack(
+            positions.embedding(length, width), blocks, NORMS[norm if final_norm else "none"](width), mask
+        )
         _initialise_as_gpt2(self.backbone, layers, init_std)
 
 

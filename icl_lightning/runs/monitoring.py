@@ -12,7 +12,7 @@ from icl_lightning.analysis.figures import curves, draw
 from icl_lightning.analysis.metrics import Scoreboard
 from icl_lightning.analysis.results import MODEL, Row
 from icl_lightning.contracts import Batch
-from icl_lightning.models.base import log_at_step
+from icl_lightning.models.base import is_logging_step, log_at_step
 from icl_lightning.runs.overrides import flatten
 from icl_lightning.runs.recipe import Recipe
 from icl_lightning.tasks.base import Task
@@ -35,14 +35,14 @@ class Monitor(Callback):
         for logger in trainer.loggers:
             if isinstance(logger, TensorBoardLogger):
                 # `log_hyperparams` would add a made-up point to each curve that it names.
-                for summary in hparams(settings, {"train/loss": 0, "validation/loss": 0}):  # type: ignore[no-untyped-call]
+                for summary in hparams(settings, {"train/loss": 0, "validation/loss": 0}):
                     logger.experiment.file_writer.add_summary(summary)
             else:
                 logger.log_hyperparams(settings)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         step, (last_step, last_time) = trainer.global_step, self.since
-        if step == last_step or (step % max(trainer.log_every_n_steps, 1) and step != trainer.max_steps):
+        if step == last_step or not is_logging_step(trainer):
             return
         self.since = step, perf_counter()
         speed = (step - last_step) * self.task.batch_size / (self.since[1] - last_time)

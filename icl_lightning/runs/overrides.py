@@ -11,16 +11,18 @@ Config = dict[str, Any]
 _CLASS_KEYS = {"class_path", "init_args", "dict_kwargs"}
 
 
-def merge(base: Any, change: Any) -> Any:
+def merge(base: Any, change: Any, depth: int = 0) -> Any:
     """Mappings merge key by key, and anything else is replaced.
 
     Under a class, `key` is short for `init_args.key`, and a name alone for `class_path`. Naming another class
     drops the arguments of the old one.
     """
-    if isinstance(change, str) and isinstance(base, dict) and "class_path" in base:
+    if depth > MAX_DEPTH:  # Dotted keys nest deeper than their YAML does.
+        raise UsageError(f"The settings are nested deeper than the limit of {MAX_DEPTH} levels.")
+    if isinstance(change, str) and isinstance(base, dict):
         change = {"class_path": change}
     if isinstance(change, list):
-        return [merge(None, item) for item in change]
+        return [merge(None, item, depth + 1) for item in change]
     if not isinstance(change, dict):
         return change
     if isinstance(base, str):
@@ -33,11 +35,11 @@ def merge(base: Any, change: Any) -> Any:
         merged = {"init_args": merged}
     for key, value in change.items():
         if "." in key:
-            merged = merge(merged, _nested(key, value))
+            merged = merge(merged, _nested(key, value), depth)
         elif is_class and key not in _CLASS_KEYS:
-            merged["init_args"] = merge(merged.get("init_args"), {key: value})
+            merged["init_args"] = merge(merged.get("init_args"), {key: value}, depth + 1)
         elif not (key == "class_path" and key in merged):
-            merged[key] = merge(merged.get(key), value)
+            merged[key] = merge(merged.get(key), value, depth + 1)
     return merged
 
 

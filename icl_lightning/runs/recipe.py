@@ -4,12 +4,13 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 import torch
-from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse import ArgumentError, ArgumentParser, Namespace, _typehints
 from lightning import Trainer
 
 from icl_lightning.analysis.results import MODEL
@@ -96,13 +97,14 @@ class Recipe:
         given = self.config["trainer"]
         with self._parser("trainer") as (parser, keys):
             keys += parser.add_class_arguments(Trainer, "trainer")
-            built = parser.instantiate(parser.parse_object({"trainer": given}), instantiate_groups=False).trainer
+            built = parser.instantiate(_parse(parser, {"trainer": given}), instantiate_groups=False).trainer
         return {key: built[key] for key in given if built[key] is not None}
 
     def _resolve(self, config: Config) -> Config:
         with self._parser("The recipe") as (parser, keys):
             keys += parser.add_class_arguments(RecipeKeys, skip={"model.init_args.spec", "data.init_args.seed"})
-            return dict(json.loads(parser.dump(parser.parse_object(config), format="json")))
+            keys += [f"checkpoints.{field.name}" for field in fields(CheckpointSchedule)]
+            return dict(json.loads(parser.dump(_parse(parser, config), format="json")))
 
     def _build(self, key: str, base: type, config: Config, skip: str = "", **arguments: Any) -> Any:
         def construct(cls: type, **written: Any) -> Any:
@@ -111,7 +113,7 @@ class Recipe:
         with self._parser(key) as (parser, _):
             action = parser.add_argument(f"--{base.__name__}", dest=key, type=base)
             action.sub_add_kwargs = {"skip": {skip}}
-            return parser.instantiate(parser.parse_object({key: config}), instantiators=[(construct, base, True)])[key]
+            return parser.instantiate(_parse(parser, {key: config}), instantiators=[(construct, base, True)])[key]
 
     @contextmanager
     def _parser(self, subject: str) -> Iterator[tuple[ArgumentParser, list[str]]]:
@@ -124,6 +126,23 @@ class Recipe:
                 raise UsageError(explain(str(error), keys)) from error
             except Exception as error:  # A constructor refused its arguments.
                 raise UsageError(f"{subject}: {root_cause(error)}") from error
+
+
+def _parse(parser: ArgumentParser, config: Config) -> Namespace:
+    """Parse so that a named class starts from its own defaults.
+
+    jsonargparse 4 hands it those of the default that it replaces, so AdamW would get Muon's rate. Version 5 will not.
+    """
+
+    def drop_all(parser: ArgumentParser, replaced: Namespace) -> Config:
+        dropped, replaced.init_args = replaced.init_args, Namespace()
+        return dict(dropped.as_dict())
+
+    keep, _typehints.keep_prior_init_args = _typehints.keep_prior_init_args, drop_all  # type: ignore[assignment]
+    try:
+        return parser.parse_object(deepcopy(config))  # It writes into what it is given.
+    finally:
+        _typehints.keep_prior_init_args = keep
 
 
 def root_cause(error: BaseException) -> str:

@@ -3,7 +3,7 @@
 import ctypes
 import platform
 import sys
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning import Callback, LightningModule, Trainer
@@ -19,7 +19,7 @@ _GPU_STEPS_THAT_REPAY = 5000
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
 
-def best_precision(device: torch.device) -> str:
+def best_precision(device: torch.device) -> Literal["bf16-mixed", "32-true"]:
     """Lightning's name for the fastest precision that keeps float32 weights."""
     return "bf16-mixed" if has_fast_bfloat16(device) else "32-true"
 

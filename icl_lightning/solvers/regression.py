@@ -34,8 +34,8 @@ class LeastSquares(RegressionSolver):
         # With L L^T = X X^T + penalty I and z = L^-1 y, ridge predicts tril(L, -1) z for all prefixes.
         gram = _gram(xs.double())
         squared_norms = gram.diagonal(dim1=-2, dim2=-1)
-        # The penalty only makes the factor exist. A running maximum scales it without looking ahead.
-        squared_norms += 1e-12 * squared_norms.cummax(dim=-1).values + 1e-100
+        # The penalty only makes the factor exist. It must be one number, or it would weigh noisy examples unequally.
+        squared_norms += 1e-12 * squared_norms.mean(dim=-1, keepdim=True) + 1e-100
         factor = torch.linalg.cholesky(gram)
         zs = torch.linalg.solve_triangular(factor, ys.double().unsqueeze(-1), upper=False)
         return (factor.tril(-1) @ zs).squeeze(-1).to(ys.dtype)
