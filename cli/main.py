@@ -15,7 +15,7 @@ from icl_lightning.errors import RunFailed, UsageError
 from icl_lightning.files import write_atomically
 from icl_lightning.runs import catalog
 
-from .printing import print_results, print_table, print_verdicts, quoted, say
+from .printing import installed_command, print_outcome, print_table, print_verdicts, quoted, say
 
 app = typer.Typer(
     help="In-context learning experiments as recipes. Start with: icl fit --recipe regression/linear",
@@ -24,11 +24,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+analyze = typer.Typer(help="Look inside a trained model.", no_args_is_help=True)
+app.add_typer(analyze, name="analyze")
 # Options are long only: a short one would take letters out of these extra arguments.
 _TAKES_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Step = Annotated[int | None, typer.Option(help="Use the checkpoint kept at this step, not the latest.")]
+NewFolder = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder. By default, inside the run.")]
 Allow = Annotated[
     list[str] | None,
     typer.Option(metavar="MODULE", help="Let the recipe import this module: installed, or a file beside the recipe."),
@@ -55,10 +58,9 @@ def fit(
         resolved.trainer_arguments()
         print(resolved.yaml(), end="")
     elif outcome := fitting.fit(recipe, context.args, out=out, resume=resume, allow=allow or []):
-        print_results(outcome.rows, outcome.folder.read_record()["axis"])
-        print_verdicts(outcome.verdicts)
-        say(f"Results and figures are in {quoted(outcome.folder.path)}")
-        say(f"To see how training went: tensorboard --logdir {quoted(outcome.folder.tensorboard)}")
+        print_outcome(outcome)
+        logs = quoted(outcome.folder.tensorboard)
+        say(f"To see how training went: {installed_command('tensorboard')} --logdir {logs}")
 
 
 @app.command("eval", context_settings=_TAKES_SETTINGS)
@@ -66,16 +68,27 @@ def evaluate(
     context: typer.Context,
     run: Run,
     step: Step = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder. By default, inside the run.")] = None,
+    out: NewFolder = None,
     allow: Allow = None,
 ) -> None:
     """Evaluate a run again. Change the task, the model or the evaluations with --key.path=value."""
-    from icl_lightning.runs.scoring import evaluate_run
+    from icl_lightning.runs import revisiting
 
-    outcome = evaluate_run(run, context.args, allow or [], step, out)
-    print_results(outcome.rows, outcome.folder.read_record()["axis"])
-    print_verdicts(outcome.verdicts)
-    say(f"Results and figures are in {quoted(outcome.folder.path)}")
+    print_outcome(revisiting.evaluate_run(run, context.args, allow or [], step, out))
+
+
+@analyze.command()
+def gradient(
+    run: Run,
+    examples: Annotated[int, typer.Option(help="Unseen prompts to average over.")] = 256,
+    step: Step = None,
+    out: NewFolder = None,
+    allow: Allow = None,
+) -> None:
+    """How well the prediction's gradient in the query lines up with the least-squares weights."""
+    from icl_lightning.runs import revisiting
+
+    print_outcome(revisiting.analyze_gradient(run, examples, allow or [], step, out))
 
 
 @app.command()

@@ -1,9 +1,12 @@
 """Tables and messages. A user's text is never read as markup."""
 
 import shlex
+import shutil
+import sysconfig
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
@@ -12,6 +15,9 @@ from rich.text import Text
 
 from icl_lightning.analysis.results import Row
 from icl_lightning.runs.expectations import Verdict
+
+if TYPE_CHECKING:
+    from icl_lightning.runs.scoring import Outcome
 
 _ROWS_SHOWN = 4
 
@@ -25,6 +31,12 @@ def quoted(path: Path) -> str:
     return shlex.quote(str(path))
 
 
+def installed_command(name: str) -> str:
+    """How to type a program of this environment: by its path, if the environment is not active."""
+    found, own = shutil.which(name), shutil.which(name, path=sysconfig.get_path("scripts"))
+    return name if own in (None, found) else shlex.quote(str(own))
+
+
 def print_table(header: Sequence[str], lines: Iterable[Sequence[str | Text]], title: str = "") -> None:
     columns = (Column(Text(name), overflow="fold") for name in header)
     table = Table(*columns, title=Text(title), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
@@ -36,7 +48,13 @@ def print_table(header: Sequence[str], lines: Iterable[Sequence[str | Text]], ti
     console.print(table)
 
 
-def print_results(rows: Sequence[Row], axis: str) -> None:
+def print_outcome(outcome: "Outcome") -> None:
+    _print_results(outcome.rows, outcome.folder.read_record()["axis"])
+    print_verdicts(outcome.verdicts)
+    say(f"Results and figures are in {quoted(outcome.folder.path)}")
+
+
+def _print_results(rows: Sequence[Row], axis: str) -> None:
     """For each evaluation and metric, the predictors side by side at a few places on the axis."""
     groups: dict[tuple[str, str], dict[int | None, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
     for row in rows:

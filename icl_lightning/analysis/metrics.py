@@ -42,6 +42,15 @@ class MeanByX(Metric):
         variance = (squares - count * mean.square()).clamp(min=0) / (count - 1)
         return count, mean, _Z_90 * (variance / count).sqrt()
 
+    def rows(self, evaluation: str, predictor: str, metric: str) -> list[Row]:
+        """A row for each bin that holds a value."""
+        bins = zip([*range(self.max_x + 1), None], *(column.tolist() for column in self.compute()), strict=True)
+        return [
+            Row(evaluation, predictor, metric, x, mean, mean - margin, mean + margin)
+            for x, count, mean, margin in bins
+            if count
+        ]
+
 
 class Scoreboard:
     """Every metric of a task, for several predictors."""
@@ -59,10 +68,4 @@ class Scoreboard:
             self.means[predictor, metric].update(*score)
 
     def rows(self, evaluation: str) -> list[Row]:
-        rows = []
-        for (predictor, metric), means in self.means.items():
-            axis = [*range(means.max_x + 1), None]
-            for x, count, mean, margin in zip(axis, *(column.tolist() for column in means.compute()), strict=True):
-                if count:
-                    rows.append(Row(evaluation, predictor, metric, x, mean, mean - margin, mean + margin))
-        return rows
+        return [row for names, means in self.means.items() for row in means.rows(evaluation, *names)]

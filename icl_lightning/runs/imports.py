@@ -14,7 +14,8 @@ import icl_lightning
 from icl_lightning.errors import UsageError
 
 _KNOWN = [
-    "icl_lightning",
+    "icl_lightning.runs.schema",
+    "icl_lightning.runs.expectations.Expectation",
     "torch.nn",
     "lightning.pytorch.callbacks",
     "lightning.pytorch.loggers",
@@ -65,14 +66,15 @@ def _import_file(name: str, file: Path) -> None:
 @contextmanager
 def restricted_imports(modules: Sequence[str]) -> Iterator[None]:
     """Make jsonargparse refuse any other import path, at any depth, before it imports it."""
-    for name in icl_lightning.__all__:  # A class can go by its short name once it is imported.
-        getattr(icl_lightning, name)
+    # Importing our classes also lets them go by their short names. jsonargparse checks both of a class's paths.
+    exported = [each for name in icl_lightning.__all__ if isinstance(each := getattr(icl_lightning, name), type)]
+    ours = [f"{module}.{each.__name__}" for each in exported for module in ("icl_lightning", each.__module__)]
     before = dict(parsing_settings)  # The settings are global, and a user's program may have its own.
     try:
         parsing_settings["import_path_verdicts"] = {}
         set_parsing_settings(
             import_path_denylist=["*"],
-            import_path_allowlist=[*_KNOWN, *modules],
+            import_path_allowlist=[*ours, *_KNOWN, *modules],
             instantiate_subclass_spec_in_any=False,
             unset_sentinel=True,
         )

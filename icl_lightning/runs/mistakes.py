@@ -19,7 +19,7 @@ def explain(report: str, parser_keys: Iterable[str]) -> str:
     classes = re.findall(r"class_path '(.+?)'", report)
     where = ".".join(keys) or "The recipe"
 
-    if found := re.search(r"Importing '(.+?)' is not allowed", report):
+    if found := re.search(r"Importing '(?!icl_lightning\.\w+')(.+?)' is not allowed", report):
         module = found[1].rpartition(".")[0]
         return f"{where} names {found[1]}, which would run code from '{module}'. If you trust it, add --allow {module}"
     if found := re.search(r"(?:Group '(.+?)' does not accept option|Option) '(.+?)'", report):
@@ -28,7 +28,9 @@ def explain(report: str, parser_keys: Iterable[str]) -> str:
         siblings = {key.removeprefix(group).partition(".")[0] for key in choices if key.startswith(group)}
         name = found[2].partition(".")[0]
         return f"Unknown key '{'.'.join([*keys, group + name])}'. {suggest(name, siblings)}"
-    if found := re.search(r"Expected a dot import path string: (.+)|has no attribute '(.+?)'", report):
+    if found := re.search(
+        r"Expected a dot import path string: (.+)|(?:no attribute '|Importing 'icl_lightning.)(.+?)'", report
+    ):
         name = found[1] or found[2]
         return f"{where}: there is no class '{name}'. {suggest(name, filter(_is_class_name, icl_lightning.__all__))}"
     if found := re.search(r"arguments are required: (.+)", report):

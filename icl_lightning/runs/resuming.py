@@ -63,8 +63,9 @@ def check_resume(folder: RunFolder, recipe: Recipe, model: Model, repeats_recipe
     if recipe.max_steps < step:
         raise UsageError(f"{folder.path} is at step {step} already, past trainer.max_steps={recipe.max_steps}.")
     finished = folder.results.exists() and recipe.max_steps <= stored.max_steps
-    if finished and changed:
+    if changed and (finished or step == recipe.max_steps):
         raise UsageError(
-            f"{folder.path} has finished, so {changed[0]} cannot change. Use icl eval, or raise trainer.max_steps."
+            f"{folder.path} has finished training, so {changed[0]} cannot change. "
+            "Use icl eval, or raise trainer.max_steps."
         )
     return Standing(step, finished)

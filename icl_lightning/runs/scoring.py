@@ -1,9 +1,8 @@
-"""Running a recipe's evaluations: as a rehearsal before training, after it, and again on request."""
+"""Running a recipe's evaluations: as a rehearsal before training, and on a checkpoint."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -15,10 +14,9 @@ from icl_lightning.analysis.results import MODEL, LabelledRow, Row, format_resul
 from icl_lightning.contracts import Predictor, Spec
 from icl_lightning.errors import RunFailed, UsageError
 from icl_lightning.files import write_atomically
-from icl_lightning.runs.checkpoints import Checkpoint, load_weights, read_step
-from icl_lightning.runs.expectations import Verdict, check_names, judge
-from icl_lightning.runs.folder import RunFolder, versions
-from icl_lightning.runs.loading import stored_recipe
+from icl_lightning.runs.checkpoints import Checkpoint, load_weights
+from icl_lightning.runs.expectations import Verdict, check_names
+from icl_lightning.runs.folder import RunFolder
 from icl_lightning.runs.recipe import Recipe, root_cause
 from icl_lightning.tasks.base import Task
 
@@ -102,28 +100,3 @@ def save_results(table: Sequence[LabelledRow], axis: str, folder: RunFolder) -> 
 def default_device(recipe: Recipe) -> str:
     """A GPU if there is one, unless the recipe asks for the CPU."""
     return "cuda" if torch.cuda.is_available() and recipe.config["trainer"].get("accelerator") != "cpu" else "cpu"
-
-
-def evaluate_run(path: Path, flags: Sequence[str], allow: Sequence[str], step: int | None, out: Path | None) -> Outcome:
-    """Evaluate a run's checkpoint again, into a new folder. The run's own results stay as they are."""
-    run = RunFolder(path)
-    stored, recipe = stored_recipe(run, allow=allow), stored_recipe(run, flags, allow)
-    for key in recipe.config.keys() - {"data", "model", "evaluate", "expect", "description"}:
-        if recipe.config[key] != stored.config[key]:
-            raise UsageError(f"'{key}' does not affect an evaluation. For other examples, set data.eval_seed.")
-    trained_task, checkpoint = stored.task(), read_step(run, step)
-    rehearse(recipe, trained_task.spec, checkpoint)
-    if out is not None:
-        RunFolder(out).require_unused()
-
-    name = f"step-{checkpoint['global_step']}"
-    folder = RunFolder(out) if out else RunFolder.create_numbered(run.evaluations, name)
-    with folder.lock():
-        folder.require_unused()
-        rows = score(recipe, trained_task.spec, checkpoint, default_device(recipe))
-        folder.write_record(trained_task.axis, step=checkpoint["global_step"], versions=versions())
-        write_atomically(folder.recipe, recipe.yaml())
-        save_results([({}, row) for row in rows], trained_task.axis, folder)
-    # The recipe's claims are about its own task and model.
-    unchanged = all(recipe.config[key] == stored.config[key] for key in ("data", "model"))
-    return Outcome(folder, rows, judge(recipe.expectations, rows) if unchanged else [])

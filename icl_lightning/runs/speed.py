@@ -58,7 +58,7 @@ def compile_in_place(model: nn.Module, device: torch.device, cuda_graphs: bool) 
         return
     # Repeated blocks share one compiled graph, so the wait does not grow with depth.
     blocks = [block for module in model.modules() if isinstance(module, nn.ModuleList) for block in module]
-    for module in blocks or [model]:
+    for module in blocks or [getattr(model, "backbone", model)]:
         module.compile(dynamic=False)
 
 

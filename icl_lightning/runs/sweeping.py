@@ -8,11 +8,13 @@ from icl_lightning.runs.fitting import resolve
 from icl_lightning.runs.folder import RunFolder
 from icl_lightning.runs.grid import Member, members
 from icl_lightning.runs.loading import stored_recipe
+from icl_lightning.runs.overrides import apply_flags
 from icl_lightning.runs.processes import Job, run_jobs, share_machine
 from icl_lightning.runs.recipe import Recipe
 from icl_lightning.runs.resuming import check_changes
 from icl_lightning.runs.scoring import save_results
 from icl_lightning.runs.trainer import build_trainer
+from icl_lightning.runs.yaml_text import read_mapping
 
 
 class Sweep:
@@ -44,7 +46,8 @@ class Sweep:
         chosen = self.members if index is None else [self.members[index]]
         jobs = [self._job(member) for member in chosen if not self._is_finished(member)]
         on_gpu = self.layout.strategy.root_device.type == "cuda"
-        slots = share_machine(len(jobs), at_once, self.layout.num_devices, on_gpu)
+        # From the whole grid, so that a resumed member has the same threads, and so rounds the same way.
+        slots = share_machine(len(chosen), at_once, self.layout.num_devices, on_gpu)
         report(f"{len(jobs)} of {len(chosen)} members left to run, {len(slots)} at a time")
         failed = []
         try:
@@ -66,10 +69,16 @@ class Sweep:
         folder = self._member_folder(member)
         if not folder.holds_run:
             return False
-        recipe = self._recipe(member)
-        stored = stored_recipe(folder, allow=self.allow)
-        check_changes(folder, stored, recipe, repeats_recipe=True)
-        return folder.results.exists() and recipe.max_steps == stored.max_steps
+        check_changes(folder, stored_recipe(folder, allow=self.allow), self._recipe(member), repeats_recipe=True)
+        return self._has_results(member)
+
+    def _has_results(self, member: Member) -> bool:
+        """Results from before the sweep was extended to more steps do not count."""
+        folder = self._member_folder(member)
+        if not folder.results.exists():
+            return False
+        stored, wanted = read_mapping(folder.recipe), apply_flags(self.first_recipe.config, member.flags)
+        return bool(stored["trainer"]["max_steps"] == wanted["trainer"]["max_steps"])
 
     def _job(self, member: Member) -> Job:
         folder = self._member_folder(member).path
@@ -94,7 +103,7 @@ class Sweep:
             table = [
                 (member.labels, row)
                 for member in self.members
-                if member.name not in leave_out and self._member_folder(member).results.exists()
+                if member.name not in leave_out and self._has_results(member)
                 for row in self._member_folder(member).rows()
             ]
             if table:

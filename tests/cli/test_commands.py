@@ -81,6 +81,13 @@ def test_eval_repeats_or_changes_the_evaluation_and_overwrites_nothing(icl, tiny
         assert cause in icl("eval", "run", flag, status=2).err
 
 
+def test_analyze_opens_any_kept_step(icl, tiny_run):
+    for step in (0, 12):
+        icl("analyze", "gradient", tiny_run, f"--step={step}", f"--out={step}", "--examples=8")
+    first, last = (table(Path(step, "results.csv").read_text()) for step in ("0", "12"))
+    assert [row["x"] for row in last] == list("123456") and first != last
+
+
 def test_exported_predictions_give_the_reported_error(icl, tiny_run):
     icl("export", "predictions", tiny_run, "--out=predictions.csv")
     last = [row for row in table(Path("predictions.csv").read_text()) if row["position"] == "6"]
@@ -104,6 +111,7 @@ def test_exported_predictions_give_the_reported_error(icl, tiny_run):
         ("--expect='[{metric: error, at_mots: 1}]'", "Did you mean 'at_most'?"),
         ("--expect='[{metric: eror, at_most: 1}]'", "Did you mean 'error'?"),
         ("--model.mask=windowmask", "Did you mean 'WindowMask'?"),
+        ("--model=icl_lightning.Transfomer", "Did you mean 'Transformer'?"),
         ("--model.mask=WindowMask", "model.mask needs a value for: size"),
         ("--model.mask=icl_lightning.Muon", "subclass of Mask"),
         ("--model.layers=two", "model.layers must be a whole number, but is two"),

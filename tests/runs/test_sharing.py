@@ -36,6 +36,7 @@ def stranger(monkeypatch, tmp_path):
         "model: {mask: {class_path: stranger.Mask}}",
         "model: {mask: '{class_path: stranger.Mask}'}",
         "data: {functions: os.system}",
+        "data: {functions: {class_path: icl_lightning.runs.imports.import_named, modules: [stranger], folders: []}}",
         "data: {functions: icl_lightning.files.os.getcwd}",
         "model: {class_path: SequenceModel, width: 4, backbone: torch.load}",
         "trainer: {callbacks: [{class_path: stranger.Mask}]}",

@@ -36,6 +36,9 @@ def test_a_sweep_survives_a_failure_skips_what_is_done_and_grows(icl, tiny_run):
     assert [row["value"] for row in rows[:14]] == [row["value"] for row in own]
     assert Path("sweep/figures/standard-error.png").exists()
 
+    icl(*SWEEP, *grown, "--index=1", "--trainer.max_steps=14")
+    assert [row["seed"] for row in merged()] == ["1"] * 14
+
     assert "another experiment" in icl(*SWEEP, *grown, "--index=2", "--model.layers=1", status=2).err
     assert "holds a sweep over" in icl(*SWEEP, "--grid=seed=0", status=2).err
     assert "holds" in icl("fit", "--recipe=tiny.yaml", "--out=sweep", status=2).err

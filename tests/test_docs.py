@@ -1,0 +1,72 @@
+"""The manual's code runs, and models really learn."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+from helpers import ROOT
+
+from icl_lightning import load_run
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), flags=re.DOTALL)
+
+
+def test_the_readmes_ten_lines_learn_regression(capsys):
+    (code,) = blocks("README.md", "python")
+    exec(code, {})
+    printed = re.findall(r"^(\w+) (\d+) (\S+)$", capsys.readouterr().out, flags=re.MULTILINE)
+    errors = {(predictor, int(x)): float(value) for predictor, x, value in printed}
+    assert len(code.splitlines()) <= 10
+    assert errors["model", 10] < 0.15  # Averaging, one gradient step, has 0.6.
+    assert errors["model", 2] > 0.5  # The best possible is 0.6.
+
+
+def test_the_quickest_recipe_meets_its_claims(icl):
+    printed = icl("fit", "--recipe=regression/linear-d5").out
+    assert " ok " in printed and "MISS" not in printed
+
+
+def test_the_page_on_extending(icl, monkeypatch, tmp_path):
+    module, leak_checks = blocks("docs/extending.md", "python")
+    for file in (module, *blocks("docs/extending.md", "yaml")):
+        Path(file.partition("\n")[0].removeprefix("# ")).write_text(file)
+    for line in "".join(blocks("docs/extending.md", "bash")).splitlines():
+        assert "MISS" not in icl(*shlex.split(line)[1:]).out
+    assert load_run("runs/majority", allow=["mine"]).results[8].value >= 0.99
+    icl("sweep", "--recipe=sines.yaml", "--allow=mine", "--grid=model.mask.stride=3", "--out=sweep")
+    assert load_run("sweep/members/model.mask.stride=3", allow=["mine"]).model.backbone.mask.stride == 3
+
+    monkeypatch.delitem(sys.modules, "mine")
+    monkeypatch.syspath_prepend(tmp_path)
+    exec(leak_checks, {})
+
+
+def test_a_class_from_an_installed_package(icl, monkeypatch, tmp_path):
+    Path("site/lab").mkdir(parents=True)
+    Path("site/lab/__init__.py").touch()
+    Path("site/lab/masks.py").write_text(blocks("docs/extending.md", "python")[0])
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    icl("fit", "--recipe=tiny.yaml", "--out=run", "--allow=lab", "--model.mask=lab.masks.Strided")
+    assert "--allow lab.masks" in icl("eval", "run", status=2).err
+    icl("eval", "run", "--allow=lab.masks")
+
+
+def test_the_example_recipe(icl):
+    Path("example.yaml").write_text(blocks("docs/recipes.md", "yaml")[0])
+    assert " ok " in icl("fit", "--recipe=example.yaml", "--trainer.max_steps=2").out
+
+
+def test_links_lead_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = [
+        (page, *link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text())
+    ]
+    assert links
+    for page, target, section in links:
+        assert (page.parent / target).exists(), (page, target)
+        if section:
+            headings = re.findall(r"^#+ (.+)", (page.parent / target).read_text(), flags=re.MULTILINE)
+            assert section in [heading.lower().replace(" ", "-") for heading in headings], (page, section)
