@@ -198,6 +198,7 @@ def _quieten_lightning() -> None:
 
 def main() -> None:
     """Run `icl`. A user's mistake exits with status 2, and a run that did not finish with another that is not 0."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # Names may not fit the locale.
     try:
         app(prog_name="icl")
     except UsageError as error:

@@ -77,7 +77,9 @@ def read_results(path: Path) -> list[LabelledRow]:
 def _parse_row(keys: list[str], cells: list[str]) -> LabelledRow:
     if len(cells) != len(keys) + len(Row._fields):
         raise ValueError(f"expected {len(keys) + len(Row._fields)} cells, found {len(cells)}")
-    evaluation, predictor, metric, x, *numbers = cells[len(keys) :]
-    value, low, high = (float(number) if number else math.nan for number in numbers)
-    row = Row(evaluation, predictor, metric, int(x) if x else None, value, low, high)
+    evaluation, predictor, metric, *numbers = cells[len(keys) :]
+    x, value, low, high = (float(number) if number else math.nan for number in numbers)
+    if numbers[0] and not x.is_integer():  # pandas saves 3 as 3.0.
+        raise ValueError(f"x must be a whole number, but is {numbers[0]}")
+    row = Row(evaluation, predictor, metric, int(x) if numbers[0] else None, value, low, high)
     return dict(zip(keys, cells, strict=False)), row

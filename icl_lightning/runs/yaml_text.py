@@ -89,7 +89,9 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise UsageError(f"{source}{line}: {error.problem}{context}.") from error
+        pasted = error.problem_mark and "\xa0" in (error.problem_mark.buffer or "")
+        hint = " It has no-break spaces, which YAML does not count as spaces." if pasted else ""
+        raise UsageError(f"{source}{line}: {error.problem}{context}.{hint}") from error
     except yaml.reader.ReaderError as error:
         raise UsageError(f"{source} is not UTF-8 text ({error.reason}, at position {error.position}).") from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:  # Such as `!!int x`.

@@ -1,21 +1,14 @@
-extends: regression/linear
+extends: regression/linear-d10
 description: The paper's task (d = 20) on a CPU, with gated linear attention
-cost: x
+cost: 20 minutes on 2 cores
 
 data:
-  init_args: {dims: 20, points: 41, batch_size: 32}
+  init_args: {dims: 20, points: 41}
 
 model:
   init_args:
     layers: 12
     width: 64
-    heads: 2
-    mixer: linear
-    gated: true
-    mlp_ratio: 0
-    norm: soft
-    final_norm: false
-    init_std: 0.02
     optimizer:
       init_args: {lr: 0.005, weight_decay: 0.02}
 

@@ -1,18 +1,21 @@
-extends: regression/linear
-description: The quickest way to a model that does least squares (d = 5), with gated linear attention
-cost: x
+extends: regression/linear-d10
+description: The quickest way to least squares at d = 5, with gated linear attention
+cost: 20 seconds on 2 cores
+
+data:
+  init_args: {dims: 5, points: 11, batch_size: 64}
 
 model:
   init_args:
     layers: 4
     width: 32
-    heads: 2
-    mixer: linear
-    gated: true
-    mlp_ratio: 0
-    norm: soft
-    final_norm: false
-    init_std: 0.02
+    optimizer:
+      init_args: {lr: 0.02, adam_lr: 0.01, momentum: 0.9}
+    schedule:
+      init_args: {warmup_steps: 10}
 
 trainer:
   max_steps: 600
+
+expect:
+  - {metric: error, x: 10, at_most: 0.02, source: this project's target}

@@ -15,7 +15,13 @@ def row(predictor, x, value):
 
 
 @pytest.mark.parametrize(
-    "resave", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n"), lambda text: f"\n{text},,,,,,\n"]
+    "resave",
+    [
+        str,
+        lambda text: text.replace(",10,", ",10.0,"),
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: f"\n{text},,,,,,\n",
+    ],
 )
 def test_results_read_back_exactly(resave):
     Path("results.csv").write_bytes(resave(format_results(TABLE)).encode())
