@@ -7,7 +7,7 @@ data:
 
 model:
   init_args:
-    layers: 4
+    layers: 5
     width: 32
     optimizer:
       init_args: {lr: 0.02, adam_lr: 0.01, momentum: 0.9}
@@ -15,7 +15,7 @@ model:
       init_args: {warmup_steps: 10}
 
 trainer:
-  max_steps: 600
+  max_steps: 800
 
 expect:
   - {metric: error, x: 10, at_most: 0.02, source: this project's target}
