@@ -55,16 +55,31 @@ def print_outcome(outcome: "Outcome") -> None:
 
 
 def _print_results(rows: Sequence[Row], axis: str) -> None:
-    """For each evaluation and metric, the predictors side by side at a few places on the axis."""
-    groups: dict[tuple[str, str], dict[int | None, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
+    """A table for each metric: the predictors side by side, at a few places on the axis."""
+    groups: dict[str, dict[str, dict[int | None, dict[str, float]]]] = defaultdict(dict)
     for row in rows:
-        groups[row.evaluation, row.metric][row.x][row.predictor] = row.value
-    for (evaluation, metric), by_x in groups.items():
-        places = list(by_x)
-        shown = dict.fromkeys(places[(len(places) - 1) * part // _ROWS_SHOWN] for part in range(1, _ROWS_SHOWN + 1))
-        predictors = list(by_x[places[0]])
-        lines = ([_place(x), *(_number(by_x[x].get(name)) for name in predictors)] for x in shown)
-        print_table([axis, *predictors], lines, f"{metric}, {evaluation} evaluation")
+        groups[row.metric].setdefault(row.evaluation, defaultdict(dict))[row.x][row.predictor] = row.value
+    for metric, evaluations in groups.items():
+        values = [each for by_x in evaluations.values() for each in by_x.values()]
+        predictors = list(dict.fromkeys(name for each in values for name in each))
+        if all(list(by_x) == [None] for by_x in evaluations.values()):
+            print_table(
+                ["predictor", *evaluations],
+                ([name, *_cells([each.get(name) for each in values])] for name in predictors),
+                metric,
+            )
+            continue
+        parts = _ROWS_SHOWN if len(evaluations) <= 3 else 2
+        lines = []
+        for evaluation, by_x in evaluations.items():
+            places = list(by_x)
+            for x in dict.fromkeys(places[(len(places) - 1) * part // parts] for part in range(1, parts + 1)):
+                lines.append([evaluation, _place(x), *_cells([by_x[x].get(name) for name in predictors])])
+        print_table(["evaluation", axis, *predictors], lines, metric)
+
+
+def _cells(values: Iterable[float | None]) -> list[str]:
+    return ["" if value is None else _number(value) for value in values]
 
 
 def print_verdicts(verdicts: Sequence[Verdict], title: str = "") -> None:
@@ -76,6 +91,8 @@ def print_verdicts(verdicts: Sequence[Verdict], title: str = "") -> None:
 def _verdict_line(verdict: Verdict) -> list[str | Text]:
     expected = verdict.expected
     claim = f"{expected.evaluation}: {expected.predictor} {expected.metric}"
+    if expected.relative_to is not None:
+        claim += f" / that of {expected.relative_to}"
     bounds = (("at least", expected.at_least), ("at most", expected.at_most))
     return [
         claim if expected.x is None else f"{claim} at {expected.x}",

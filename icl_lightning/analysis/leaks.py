@@ -39,6 +39,10 @@ def check_no_leak(predictor: Predictor | Mask, task: Task, *, max_positions: int
     wrong_targets = (batch.targets + 1) % spec.output_size if spec.loss == "cross_entropy" else batch.targets + 1
     if _differ(original, predict(predictor, batch._replace(targets=wrong_targets)), batch.scored):
         raise UsageError("The model can see the answer: its predictions change with batch.targets.")
+    if isinstance(predictor, nn.Module) and _differ(
+        original, predict(predictor, batch._replace(latents=other.latents)), batch.scored
+    ):
+        raise UsageError("The model can see the answer: its predictions change with batch.latents.")
     if not spec.causal:
         return
 

@@ -11,6 +11,8 @@ from icl_lightning.layers.positions import Positions
 
 # Up to this length, three plain products beat the CPU's fused kernel, which saves memory instead.
 _EXPLICIT_TOKENS = 256
+_STREAMS_APART = "(stream example) head token channel"
+_STREAMS_JOINED = "example head (stream token) channel"
 
 
 class Attention(nn.Module, ABC):
@@ -35,7 +37,12 @@ class Attention(nn.Module, ABC):
             rearrange(part, "example token (head channel) -> example head token channel", head=self.heads)
             for part in self.query_key_value(hidden).chunk(3, dim=-1)
         )
-        mixed = self.mix(self.positions.rotate(query), self.positions.rotate(key), value, allowed)
+        heads = [self.positions.rotate(query), self.positions.rotate(key), value]
+        if len(allowed) == hidden.shape[1]:
+            mixed = self.mix(*heads, allowed=allowed)  # type: ignore[misc]
+        else:  # See `Stack.forward`.
+            joined = (rearrange(part, f"{_STREAMS_APART} -> {_STREAMS_JOINED}", stream=2) for part in heads)
+            mixed = rearrange(self.mix(*joined, allowed=allowed), f"{_STREAMS_JOINED} -> {_STREAMS_APART}", stream=2)  # type: ignore[misc]
         if self.gate is not None:
             mixed = mixed * rearrange(2 * self.gate(hidden).sigmoid(), "example token head -> example head token 1")
         return self.out(rearrange(mixed, "example head token channel -> example token (head channel)"))

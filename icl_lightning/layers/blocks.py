@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
 from icl_lightning.layers.masks import Mask
@@ -42,14 +43,18 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    """Attention, then an MLP if there is one, each added to the hidden state (example, token, width)."""
+    """Attention or another mixer, then an MLP if there is one, each added to the state (example, token, width)."""
 
-    def __init__(self, width: int, attention: nn.Module, mlp: nn.Module | None, norm: str) -> None:
+    def __init__(
+        self, width: int, convolution: nn.Module, attention: nn.Module, mlp: nn.Module | None, norm: str
+    ) -> None:
         super().__init__()
+        self.convolution = convolution
         self.attention_norm, self.attention = NORMS[norm](width), attention
         self.mlp_norm, self.mlp = NORMS["none" if mlp is None else norm](width), mlp
 
     def forward(self, hidden: Tensor, allowed: Tensor) -> Tensor:
+        hidden = self.convolution(hidden)
         hidden = hidden + self.attention(self.attention_norm(hidden), allowed)
         return hidden if self.mlp is None else hidden + self.mlp(self.mlp_norm(hidden))
 
@@ -61,9 +66,17 @@ class Stack(nn.Module):
         super().__init__()
         self.positions, self.blocks, self.norm, self.mask = positions, nn.ModuleList(blocks), norm, mask
 
-    def forward(self, hidden: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, with_queries: bool = False) -> Tensor:
+        """With queries, the second half of the examples is a second stream, beside the first half.
+
+        Its token k stands in for the first stream's: it sees what that token sees, but itself in that token's place.
+        """
         indices = torch.arange(hidden.shape[1], device=hidden.device)
         allowed = self.mask.allows(*torch.meshgrid(indices, indices, indexing="ij"))
+        if with_queries:
+            itself = allowed.diagonal().diag()
+            quarters = [allowed, torch.zeros_like(allowed), allowed & ~itself, itself]
+            allowed = rearrange(quarters, "(row column) query key -> (row query) (column key)", row=2)
         hidden = self.positions(hidden)
         for block in self.blocks:
             hidden = block(hidden, allowed)

@@ -43,14 +43,20 @@ class ReadIn(nn.Module):
     def max_tokens(self) -> int:
         return self.stride * (self.spec.max_length - 1) + 1
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        if self.spec.inputs == "tokens":
-            inputs = F.one_hot(inputs, self.spec.input_size).to(self.linear.weight.dtype)
+    def forward(self, inputs: Tensor, context: Tensor | None = None) -> Tensor:
+        """If the inputs are queries, `context` holds what comes before each."""
+        inputs = self._vectors(inputs)
         points, labels = inputs[..., : self.point_size], inputs[..., self.point_size :]
         if self.layout == "paired":
-            inputs = torch.cat([inputs, F.pad(points, (0, 0, 1, -1))], dim=-1)
+            earlier = points if context is None else self._vectors(context)[..., : self.point_size]
+            inputs = torch.cat([inputs, F.pad(earlier, (0, 0, 1, -1))], dim=-1)
         elif self.layout == "interleaved":
             labels = F.pad(labels, (0, self.point_size - self.spec.label_size))
             inputs = rearrange([labels, points], "kind example position feature -> example (position kind) feature")
             inputs = inputs[:, 1:]  # No label comes before the first point.
         return self.linear(inputs)
+
+    def _vectors(self, inputs: Tensor) -> Tensor:
+        if self.spec.inputs == "vectors":
+            return inputs
+        return F.one_hot(inputs, self.spec.input_size).to(self.linear.weight.dtype)

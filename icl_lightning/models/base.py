@@ -9,7 +9,7 @@ from einops import rearrange
 from lightning import LightningModule, Trainer
 from torch import Tensor, nn
 
-from icl_lightning.contracts import Batch, Spec, check_predictions
+from icl_lightning.contracts import Batch, Spec, call, check_predictions
 from icl_lightning.errors import RunFailed, UsageError
 from icl_lightning.hardware import has_fast_bfloat16
 from icl_lightning.models.optimizers import Muon, MuonAdamW, Optimizer
@@ -33,7 +33,7 @@ class Model(LightningModule, ABC):
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
-        """Predictions or logits (example, position, output). It must not read `batch.targets`."""
+        """Predictions or logits (example, position, output). It must not read `batch.targets` or `batch.latents`."""
 
     def hidden_matrices(self) -> list[nn.Parameter]:
         """What Muon and weight decay act on: the matrices outside `read_in`, `read_out` and embeddings."""
@@ -56,12 +56,15 @@ class Model(LightningModule, ABC):
         return losses.sum() / (batch.scored.sum().clamp(min=1) if batch.divisor is None else batch.divisor)
 
     def training_step(self, batch: Batch) -> Tensor:
-        loss = self.loss(self(batch), batch)
+        loss = self._training_loss(batch)
         self._unreported_losses.append(loss.detach())
         return loss
 
+    def _training_loss(self, batch: Batch) -> Tensor:
+        return self.loss(call(self, batch), batch)
+
     def validation_step(self, batch: Batch) -> Tensor:
-        predictions = self(batch)
+        predictions = call(self, batch)
         # The divisor is the same on every rank, and weighs each batch by its scored positions.
         weight = 1 if batch.divisor is None else round(float(batch.divisor) * self.trainer.world_size)
         self.log("validation/loss", self.loss(predictions, batch), batch_size=weight, sync_dist=True, logger=False)

@@ -32,11 +32,14 @@ class SequenceModel(Model):
         self.read_out = nn.Linear(width, spec.output_size)
 
     def forward(self, batch: Batch) -> Tensor:
+        hidden = self.backbone(self._embed(batch.inputs))
+        return self._predict(hidden[0] if isinstance(hidden, tuple) else hidden)
+
+    def _embed(self, inputs: Tensor, context: Tensor | None = None) -> Tensor:
         # bfloat16 keeps 8 bits, too few for errors near 1e-4, so both ends and the residual stream stay in float32.
-        with torch.autocast(batch.inputs.device.type, enabled=False):
-            hidden = self.read_in(batch.inputs)
-        hidden = self.backbone(hidden)
-        if isinstance(hidden, tuple):
-            hidden = hidden[0]
+        with torch.autocast(inputs.device.type, enabled=False):
+            return self.read_in(inputs, context)
+
+    def _predict(self, hidden: Tensor) -> Tensor:
         with torch.autocast(hidden.device.type, enabled=False):
             return self.read_out(hidden[:, :: self.read_in.stride].to(self.read_out.weight.dtype))

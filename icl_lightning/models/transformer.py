@@ -1,17 +1,21 @@
 """The transformer. GPT-2 and a purely linear transformer are both settings of it."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from icl_lightning.contracts import Spec
+from icl_lightning.contracts import Batch, Spec, call
 from icl_lightning.errors import UsageError, check_range, suggest
-from icl_lightning.layers.attention import Attention, LinearAttention, SoftmaxAttention
+from icl_lightning.layers.attention import LinearAttention, SoftmaxAttention
 from icl_lightning.layers.blocks import MLP, NORMS, Block, Stack
 from icl_lightning.layers.masks import CausalMask, Mask
 from icl_lightning.layers.positions import LearnedPositions, Positions
 from icl_lightning.layers.read_in import Layout
+from icl_lightning.layers.recurrences import GatedRecurrence, LSTMMixer, ShortConvolution
 from icl_lightning.models.sequence import MAX_WIDTH, SequenceModel
+
+Mixer = Literal["softmax", "linear", "recurrent", "lstm"]
 
 MAX_LAYERS = 1024
 MAX_PARAMETERS = 4 * 10**9
@@ -24,8 +28,9 @@ class Transformer(SequenceModel):
         layers: Number of blocks.
         width: Size of the hidden state.
         heads: Attention heads in a block. They divide the width.
-        mixer: Attention with a softmax, or without.
-        gated: Whether each token scales the output of each head by a learned gate.
+        mixer: Attention with a softmax or without, a gated linear recurrence, or an LSTM. A list repeats.
+        gated: Whether each token scales the output of each attention head by a learned gate.
+        convolution: Start each block by blending every channel over so many latest tokens. 0 does not.
         mlp_ratio: The MLP's hidden size over the width. With 0 a block has no MLP.
         norm: The normalisation before each sublayer. `soft` divides by sqrt(1 + mean square).
         final_norm: Whether to normalise before the read-out too.
@@ -43,8 +48,9 @@ class Transformer(SequenceModel):
         layers: int = 4,
         width: int = 64,
         heads: int = 4,
-        mixer: Literal["softmax", "linear"] = "softmax",
+        mixer: Mixer | list[Mixer] = "softmax",
         gated: bool = False,
+        convolution: int = 0,
         mlp_ratio: int = 2,
         norm: Literal["layer", "rms", "soft", "none"] = "layer",
         final_norm: bool = True,
@@ -57,26 +63,45 @@ class Transformer(SequenceModel):
     ) -> None:
         _check_size(layers, width, heads, mlp_ratio)
         check_range("init_std", init_std, 0)
-        for name, value, choices in (("mixer", mixer, ["softmax", "linear"]), ("norm", norm, list(NORMS))):
-            if value not in choices:
-                raise UsageError(f"Unknown {name} '{value}'. {suggest(value, choices)}")
+        check_range("convolution", convolution, 0, 64)
+        mixers = [mixer] if isinstance(mixer, str) else mixer
+        check_range("The number of mixers", len(mixers), 1, layers)
+        for name, values, choices in (("mixer", mixers, get_args(Mixer)), ("norm", [norm], tuple(NORMS))):
+            if unknown := [value for value in values if value not in choices]:
+                raise UsageError(f"Unknown {name} '{unknown[0]}'. {suggest(unknown[0], choices)}")
         # The stack needs the read-in's number of tokens, so it replaces this backbone below.
         super().__init__(spec, backbone=nn.Identity(), width=width, tokens=tokens, **kwargs)
         length = self.read_in.max_tokens
 
-        def attention() -> Attention:
-            if mixer == "linear":
-                return LinearAttention(width, heads, positions, bias, gated, length)
-            return SoftmaxAttention(width, heads, positions, bias, gated)
-
+        build = {
+            "softmax": lambda: SoftmaxAttention(width, heads, positions, bias, gated),
+            "linear": lambda: LinearAttention(width, heads, positions, bias, gated, length),
+            "recurrent": lambda: GatedRecurrence(width, heads, bias, length),
+            "lstm": lambda: LSTMMixer(width, bias),
+        }
         blocks = [
-            Block(width, attention(), MLP(width, mlp_ratio * width, bias) if mlp_ratio else None, norm)
-            for _ in range(layers)
+            Block(
+                width,
+                ShortConvolution(width, convolution) if convolution else nn.Identity(),
+                build[mixers[layer % len(mixers)]](),
+                MLP(width, mlp_ratio * width, bias) if mlp_ratio else None,
+                norm,
+            )
+            for layer in range(layers)
         ]
         self.backbone = Stack(
             positions.embedding(length, width), blocks, NORMS[norm if final_norm else "none"](width), mask
         )
         _initialise_as_gpt2(self.backbone, layers, init_std)
+        self.reads_queries = set(mixers) <= {"softmax", "linear"} and not convolution
+
+    def forward(self, batch: Batch) -> Tensor:
+        if batch.queries is None:
+            return super().forward(batch)
+        if not self.reads_queries:
+            return call(self, batch)
+        streams = torch.cat([self._embed(batch.inputs), self._embed(batch.queries, context=batch.inputs)])
+        return self._predict(self.backbone(streams, with_queries=True)[len(batch.inputs) :])
 
 
 def _check_size(layers: int, width: int, heads: int, mlp_ratio: int) -> None:

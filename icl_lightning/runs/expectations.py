@@ -1,7 +1,7 @@
 """A recipe's claims, and whether results bear them out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from icl_lightning.analysis.results import MODEL, Row
@@ -17,6 +17,7 @@ class Expectation:
         evaluation: The row's evaluation.
         predictor: The row's predictor.
         x: The row's place on the axis, or null for a single number.
+        relative_to: Another predictor. The bounds are then on the value divided by that one's.
         at_least: The lowest value that passes.
         at_most: The highest value that passes.
         source: Where the bound comes from.
@@ -26,6 +27,7 @@ class Expectation:
     evaluation: str = "standard"
     predictor: str = MODEL
     x: int | None = None
+    relative_to: str | None = None
     at_least: float | None = None
     at_most: float | None = None
     source: str = ""
@@ -50,12 +52,21 @@ class Verdict(NamedTuple):
 def judge(expectations: Sequence[Expectation], rows: Sequence[Row]) -> list[Verdict]:
     """Each expectation beside its row."""
     values = {row[:4]: row.value for row in rows}
-    return [Verdict(each, values.get((each.evaluation, each.predictor, each.metric, each.x))) for each in expectations]
+
+    def measured(expected: Expectation) -> float | None:
+        value = values.get((expected.evaluation, expected.predictor, expected.metric, expected.x))
+        if expected.relative_to is None:
+            return value
+        unit = values.get((expected.evaluation, expected.relative_to, expected.metric, expected.x))
+        return value / unit if value is not None and unit else None
+
+    return [Verdict(each, measured(each)) for each in expectations]
 
 
 def check_names(expectations: Sequence[Expectation], rows: Sequence[Row]) -> None:
     """Refuse an expectation about something that the recipe does not measure."""
-    for expected in expectations:
+    others = [replace(each, predictor=each.relative_to) for each in expectations if each.relative_to is not None]
+    for expected in (*expectations, *others):
         matching = rows
         for field in ("evaluation", "predictor", "metric"):
             name, known = getattr(expected, field), {getattr(row, field) for row in matching}

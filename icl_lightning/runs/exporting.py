@@ -7,7 +7,7 @@ import torch
 from einops import rearrange
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from icl_lightning.analysis.evaluation import predict
+from icl_lightning.analysis.evaluation import answer
 from icl_lightning.analysis.results import csv_line
 from icl_lightning.errors import UsageError, suggest
 from icl_lightning.runs.checkpoints import read_step
@@ -33,17 +33,19 @@ def predictions(path: Path, evaluation: str, step: int | None, allow: Sequence[s
     """The target and each predictor's answer, at every scored position of an evaluation's examples."""
     folder = RunFolder(path)
     recipe = stored_recipe(folder, allow=allow)
-    if evaluation not in recipe.evaluations:
-        raise UsageError(f"The run has no evaluation '{evaluation}'. {suggest(evaluation, recipe.evaluations)}")
-    every_trial = trials(recipe, recipe.task().spec, read_step(folder, step), default_device(recipe))
-    yield from _prediction_lines(next(trial for trial in every_trial if trial.name == evaluation))
+    names = []
+    for trial in trials(recipe, recipe.task().spec, read_step(folder, step), default_device(recipe)):
+        if trial.name == evaluation:
+            return _prediction_lines(trial)
+        names.append(trial.name)
+    raise UsageError(f"The run has no evaluation '{evaluation}'. {suggest(evaluation, names)}")
 
 
 def _prediction_lines(trial: Trial) -> Iterator[str]:
     yield csv_line(["example", "position", "output", "target", *trial.predictors])
     first_example = 0
     for batch in trial.task.held_out("test", trial.examples):
-        answers = [predict(predictor, batch) for predictor in trial.predictors.values()]
+        answers = [answer(predictor, batch, trial.task.spec) for predictor in trial.predictors.values()]
         if trial.task.spec.loss == "cross_entropy":
             columns = torch.stack([batch.targets, *(logits.argmax(dim=-1) for logits in answers)]).unsqueeze(-1)
         else:

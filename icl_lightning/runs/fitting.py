@@ -120,7 +120,7 @@ def _prepare_folder(
         elif copy.read_bytes() != file.read_bytes():
             raise UsageError(f"{folder.path} already holds another {file.name}. Choose another folder.")
     if standing.step is not None and folder.results.exists():
-        _set_finished_state_aside(folder, standing.step, task.axis)
+        _set_finished_state_aside(folder, standing.step, task)
     stretch = {
         "from_step": standing.step or 0,
         "max_steps": recipe.max_steps,
@@ -131,16 +131,16 @@ def _prepare_folder(
         "versions": versions(),
     }
     earlier = folder.read_record().get("training", []) if folder.holds_run else []
-    folder.write_record(task.axis, training=[*earlier, stretch])
+    folder.write_record(task.axis, trained_to=task.trained_to, training=[*earlier, stretch])
     write_atomically(folder.recipe, recipe.yaml())
 
 
-def _set_finished_state_aside(folder: RunFolder, step: int, axis: str) -> None:
+def _set_finished_state_aside(folder: RunFolder, step: int, task: Task) -> None:
     """Before a finished run is extended: keep its weights and results, which must not pass for the new ones."""
     if folder.last_checkpoint.exists():
         write_atomically(folder.kept_checkpoint(step), [folder.last_checkpoint.read_bytes()])
     aside = RunFolder.create_numbered(folder.evaluations, f"step-{step}")
-    aside.write_record(axis, step=step)
+    aside.write_record(task.axis, trained_to=task.trained_to, step=step)
     write_atomically(aside.recipe, [folder.recipe.read_bytes()])
     if folder.figures.exists():
         folder.figures.rename(aside.figures)

@@ -106,6 +106,11 @@ class RunFolder:
         check_format(found, self.record)
         return dict(record)
 
+    def trained_to(self) -> int | None:
+        """Where on the axis the training range ends, if the record says."""
+        found = self.read_record().get("trained_to")
+        return found if type(found) is int else None
+
     def write_record(self, axis: str, **entries: Any) -> None:
         write_atomically(self.record, json.dumps({"format": FORMAT, "axis": axis, **entries}, indent=2) + "\n")
 

@@ -29,4 +29,5 @@ def plot(paths: Sequence[Path], out: Path | None) -> list[Path]:
         out = folders[0].figures if len(folders) == 1 else RunFolder.create_numbered(Path("runs"), "comparison").path
     elif existing := next((file for file in sorted(out.glob("*-*.p[nd][gf]"))), None):
         raise UsageError(f"{out} already holds figures, such as {existing.name}. Choose another folder.")
-    return save_figures(table, axes[0], out)
+    ranges = {folder.trained_to() for folder in folders}
+    return save_figures(table, axes[0], out, ranges.pop() if len(ranges) == 1 else None)

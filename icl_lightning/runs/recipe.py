@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, fields
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -75,9 +76,9 @@ class Recipe:
     def yaml(self) -> str:
         return format_yaml(self.config)
 
-    def task(self, changes: Config | None = None) -> Task:
-        """The task, with an evaluation's changes if any are given."""
-        task: Task = self._build("data", Task, merge(self.config["data"], changes or {}), skip="seed")
+    def task(self, *changes: Config) -> Task:
+        """The task, with any changes laid over it in order."""
+        task: Task = self._build("data", Task, reduce(merge, changes, self.config["data"]), skip="seed")
         task.seed = self.seed
         return task
 
@@ -90,7 +91,8 @@ class Recipe:
     def solvers(self, evaluation: str) -> dict[str, Solver]:
         """An evaluation's solvers by name."""
         solvers = self.evaluations.get(evaluation, {}).get("solvers", {})
-        return {name: self._build(name, Solver, solver) for name, solver in solvers.items()}
+        task = self.task() if solvers else None
+        return {name: self._build(name, Solver, solver).fit(task) for name, solver in solvers.items()}
 
     def trainer_arguments(self) -> dict[str, Any]:
         """The arguments of `lightning.Trainer` that the recipe gives, as objects."""

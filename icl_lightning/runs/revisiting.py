@@ -1,19 +1,21 @@
-"""`icl eval` and `icl analyze`: new measurements of a stored checkpoint. The run's own results stay as they are."""
+"""`icl eval`: new measurements of a stored checkpoint. The run's own results stay as they are."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from icl_lightning.analysis.alignment import gradient_alignment
-from icl_lightning.analysis.results import Row
+from icl_lightning.analysis.results import LabelledRow, Row, format_results
 from icl_lightning.errors import UsageError
 from icl_lightning.files import write_atomically
 from icl_lightning.runs.checkpoints import read_step
 from icl_lightning.runs.expectations import judge
 from icl_lightning.runs.folder import RunFolder, versions
-from icl_lightning.runs.loading import load_run, stored_recipe
+from icl_lightning.runs.loading import stored_recipe
 from icl_lightning.runs.overrides import Config
 from icl_lightning.runs.scoring import Outcome, default_device, rehearse, save_results, score
 from icl_lightning.runs.yaml_text import format_yaml
+
+Draw = Callable[[list[Row], Path], None]
+"""Saves figures of the rows in a folder."""
 
 
 def evaluate_run(path: Path, flags: Sequence[str], allow: Sequence[str], step: int | None, out: Path | None) -> Outcome:
@@ -29,33 +31,36 @@ def evaluate_run(path: Path, flags: Sequence[str], allow: Sequence[str], step: i
     def measure() -> list[Row]:
         return score(recipe, task.spec, checkpoint, default_device(recipe))
 
-    folder, rows = _record(measure, run, out, recipe.config, task.axis, checkpoint["global_step"])
+    step = checkpoint["global_step"]
+    folder, rows = record(measure, run, out, recipe.config, task.axis, step, trained_to=task.trained_to)
     # The recipe's claims are about its own task and model.
     unchanged = all(recipe.config[key] == stored.config[key] for key in ("data", "model"))
     return Outcome(folder, rows, judge(recipe.expectations, rows) if unchanged else [])
 
 
-def analyze_gradient(path: Path, examples: int, allow: Sequence[str], step: int | None, out: Path | None) -> Outcome:
-    """Measure the model's gradient alignment."""
-    run = load_run(path, step=step, allow=allow)
-
-    def measure() -> list[Row]:
-        return gradient_alignment(run.model, run.task, examples)
-
-    return Outcome(*_record(measure, RunFolder(path), out, run.recipe, run.task.axis, run.step), [])
-
-
-def _record(
-    measure: Callable[[], list[Row]], run: RunFolder, out: Path | None, recipe: Config, axis: str, step: int
+def record(
+    measure: Callable[[], list[Row]],
+    run: RunFolder,
+    out: Path | None,
+    recipe: Config,
+    axis: str,
+    step: int,
+    draw: Draw | None = None,
+    trained_to: int | None = None,
 ) -> tuple[RunFolder, list[Row]]:
-    """Measure, and write to `out`, or else to a new folder inside the run."""
+    """Measure, and write to `out`, or else to a new folder inside the run. `draw` replaces the usual figures."""
     if out is not None:
         RunFolder(out).require_unused()
     rows = measure()
     folder = RunFolder(out) if out else RunFolder.create_numbered(run.evaluations, f"step-{step}")
     with folder.lock():
         folder.require_unused()
-        folder.write_record(axis, step=step, versions=versions())
+        folder.write_record(axis, trained_to=trained_to, step=step, versions=versions())
         write_atomically(folder.recipe, format_yaml(recipe))
-        save_results([({}, row) for row in rows], axis, folder)
+        table: list[LabelledRow] = [({}, row) for row in rows]
+        if draw is None:
+            save_results(table, axis, folder)
+        else:
+            draw(rows, folder.figures)
+            write_atomically(folder.results, format_results(table))
     return folder, rows

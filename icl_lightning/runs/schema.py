@@ -21,12 +21,14 @@ class Evaluation:
         solvers: Reference solvers by name, scored on the same examples. Null removes an inherited one.
         data: Changes to the task, such as `{points: 21}`.
         model: Changes to the model that its weights can follow, such as another mask.
+        shifts: Repeat the evaluation under these of the task's named shifts, or under `all`.
     """
 
     examples: int = 1280
     solvers: dict[str, Solver | None] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
     model: dict[str, Any] = field(default_factory=dict)
+    shifts: Literal["all"] | list[str] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)

@@ -12,7 +12,7 @@ from icl_lightning.analysis.figures import save_figures
 from icl_lightning.analysis.leaks import check_no_leak
 from icl_lightning.analysis.results import MODEL, LabelledRow, Row, format_results
 from icl_lightning.contracts import Predictor, Spec
-from icl_lightning.errors import RunFailed, UsageError
+from icl_lightning.errors import RunFailed, UsageError, suggest
 from icl_lightning.files import write_atomically
 from icl_lightning.runs.checkpoints import Checkpoint, load_weights
 from icl_lightning.runs.expectations import Verdict, check_names
@@ -41,12 +41,29 @@ class Trial(NamedTuple):
 
 
 def trials(recipe: Recipe, trained_on: Spec, checkpoint: Checkpoint, device: torch.device | str) -> Iterator[Trial]:
-    """Each evaluation's task, with the checkpoint's model and the solvers."""
+    """Each evaluation's task and its shifts, with the checkpoint's model and the solvers."""
     for name, evaluation in recipe.evaluations.items():
-        task, model = recipe.task(evaluation["data"]), recipe.model(trained_on, evaluation["model"])
-        check_spec(trained_on, task.spec, f"The task of the evaluation '{name}'")
+        model = recipe.model(trained_on, evaluation["model"])
         load_weights(model, checkpoint)
-        yield Trial(name, task, {MODEL: model.to(device), **recipe.solvers(name)}, evaluation["examples"])
+        predictors: dict[str, Predictor] = {MODEL: model.to(device), **recipe.solvers(name)}
+        for trial_name, task in _shifted_tasks(recipe, name):
+            check_spec(trained_on, task.spec, f"The task of the evaluation '{trial_name}'")
+            yield Trial(trial_name, task, predictors, evaluation["examples"])
+
+
+def _shifted_tasks(recipe: Recipe, name: str) -> Iterator[tuple[str, Task]]:
+    changes, wanted = (recipe.evaluations[name][key] for key in ("data", "shifts"))
+    task = recipe.task(changes)
+    yield name, task
+    if wanted and not task.shifts:
+        raise UsageError(f"evaluate.{name}.shifts: {type(task).__name__} has no named shifts.")
+    for shift in task.shifts if wanted == "all" else dict.fromkeys(wanted):
+        if shift not in task.shifts:
+            raise UsageError(f"evaluate.{name}.shifts: unknown shift '{shift}'. {suggest(shift, task.shifts)}")
+        shifted_name = shift if name == "standard" else f"{name}-{shift}"
+        if shifted_name in recipe.evaluations:
+            raise UsageError(f"evaluate.{name}.shifts: there is an evaluation named '{shifted_name}' too. Rename it.")
+        yield shifted_name, recipe.task(changes, task.shifts[shift])
 
 
 def check_spec(trained_on: Spec, spec: Spec, subject: str) -> None:
@@ -93,7 +110,7 @@ def score(recipe: Recipe, trained_on: Spec, checkpoint: Checkpoint, device: torc
 
 def save_results(table: Sequence[LabelledRow], axis: str, folder: RunFolder) -> None:
     """Figures first: `results.csv` is the sign of a finished run."""
-    save_figures(table, axis, folder.figures)
+    save_figures(table, axis, folder.figures, folder.trained_to())
     write_atomically(folder.results, format_results(table))
 
 

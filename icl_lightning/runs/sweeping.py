@@ -31,7 +31,9 @@ class Sweep:
             for value in values[1:]:
                 self._recipe(Member({**first.settings, key: value})).trainer_arguments()
         self.layout = build_trainer(self.first_recipe)
-        self.axis = self.first_recipe.task().axis
+        task = self.first_recipe.task()
+        self.axis = task.axis
+        self.trained_to = None if any(key.startswith("data") for key in grid) else task.trained_to
         self.keys = sorted(grid)
 
     def run(self, index: int | None, at_once: int | None, report: Callable[[str], None]) -> None:
@@ -91,7 +93,7 @@ class Sweep:
         with self.folder.lock(wait=True):
             if not self.folder.record.exists():
                 self.folder.require_unused()
-                self.folder.write_record(self.axis, swept_keys=self.keys)
+                self.folder.write_record(self.axis, trained_to=self.trained_to, swept_keys=self.keys)
             record = self.folder.read_record()
         if record.get("swept_keys") != self.keys:
             raise UsageError(

@@ -1,6 +1,7 @@
 """The plug point for reference algorithms."""
 
 from abc import ABC, abstractmethod
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -13,3 +14,7 @@ class Solver(ABC):
     @abstractmethod
     def __call__(self, batch: Batch) -> Tensor:
         """Predictions (example, position, output)."""
+
+    def fit(self, task: Any) -> Self:
+        """Take note of the task that the model was trained on. A recipe calls this, and most solvers ignore it."""
+        return self

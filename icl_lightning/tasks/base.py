@@ -47,6 +47,9 @@ class Task(LightningDataModule, ABC):
     axis = "position"
     """What `Score.x` counts: the label of a figure's horizontal axis."""
 
+    trained_to: int | None = None
+    """The largest `x` in training, if tests go further. Figures shade the range up to it."""
+
     def __init__(
         self,
         *,
@@ -78,6 +81,11 @@ class Task(LightningDataModule, ABC):
         """The settings that a curriculum may lower, at their full values."""
         return {}
 
+    @property
+    def shifts(self) -> dict[str, dict[str, Any]]:
+        """Named changes to the task's arguments, as a recipe would write them, for an evaluation's `shifts`."""
+        return {}
+
     def score(self, predictions: Tensor, batch: Batch) -> dict[str, Score]:
         """The task's metrics by name. By default, the squared error or the accuracy at each scored position."""
         examples, length = batch.scored.shape
@@ -100,10 +108,16 @@ class Task(LightningDataModule, ABC):
         """A training step's whole batch, drawn on `device`, or 128 held-out examples, the same on every device."""
         if split != "train":
             rng = generator(self.eval_seed, _SPLIT_KEYS[split], index)
-            return self.sample(_HELD_OUT_BATCH_SIZE, rng, self.difficulty).to(device)
+            return self._held_out_batch(_HELD_OUT_BATCH_SIZE, rng, index).to(device)
         rng = generator(self.seed, _SPLIT_KEYS[split], index, device=device)
         with rng.device:
-            return self.sample(self.batch_size, rng, self.stage(index))
+            return self._training_batch(rng, self.stage(index))
+
+    def _training_batch(self, rng: torch.Generator, stage: dict[str, int]) -> Batch:
+        return self.sample(self.batch_size, rng, stage)
+
+    def _held_out_batch(self, count: int, rng: torch.Generator, index: int) -> Batch:
+        return self.sample(count, rng, self.difficulty)
 
     def held_out(self, split: Literal["validation", "test"], examples: int) -> Iterator[Batch]:
         """The first examples of a split, a few at a time, so that memory does not grow with their number."""

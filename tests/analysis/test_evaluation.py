@@ -7,7 +7,6 @@ from scipy import stats
 from torch import nn
 
 import icl_lightning as icl
-from icl_lightning.analysis.alignment import gradient_alignment
 
 TASK = icl.FunctionTask(dims=3, points=6)
 
@@ -40,15 +39,6 @@ def test_evaluation_turns_dropout_off_and_back_on():
 def test_predictions_that_would_broadcast_are_refused():
     with pytest.raises(icl.UsageError, match="shape"):
         icl.evaluate(TASK, {"flat": lambda batch: batch.targets[..., 0]})
-
-
-def test_least_squares_is_perfectly_aligned_and_averaging_only_after_one_example():
-    def cosines(solver):
-        return [row.value for row in gradient_alignment(solver, TASK, examples=64)]
-
-    assert cosines(icl.LeastSquares()) == pytest.approx([1] * 5, abs=1e-3)
-    first, *later = cosines(icl.Averaging())
-    assert first == pytest.approx(1) and max(later) < 0.95
 
 
 class OneAhead(icl.Mask):

@@ -85,7 +85,7 @@ def test_analyze_opens_any_kept_step(icl, tiny_run):
     for step in (0, 12):
         icl("analyze", "gradient", tiny_run, f"--step={step}", f"--out={step}", "--examples=8")
     first, last = (table(Path(step, "results.csv").read_text()) for step in ("0", "12"))
-    assert [row["x"] for row in last] == list("123456") and first != last
+    assert [row["x"] for row in last] == list("123456" * 2) and first != last
 
 
 def test_exported_predictions_give_the_reported_error(icl, tiny_run):
