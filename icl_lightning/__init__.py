@@ -24,6 +24,7 @@ _EXPORTS = {
     "layers.masks": ["CausalMask", "FullMask", "Mask", "PrefixMask", "WindowMask"],
     "layers.positions": ["LearnedPositions", "NoPositions", "Positions", "RotaryPositions"],
     "models.base": ["Model"],
+    "models.features": ["FeatureTransformer"],
     "models.loop_schedules": ["FixedLoops", "LoopSchedule", "RampedLoops", "RandomLoops", "TaskLoops"],
     "models.looped": ["LoopedTransformer"],
     "models.optimizers": ["AdamW", "Muon", "Optimizer"],

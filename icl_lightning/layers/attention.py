@@ -11,8 +11,6 @@ from icl_lightning.layers.positions import Positions
 
 # Up to this length, three plain products beat the CPU's fused kernel, which saves memory instead.
 _EXPLICIT_TOKENS = 256
-_STREAMS_APART = "(stream example) head token channel"
-_STREAMS_JOINED = "example head (stream token) channel"
 
 
 class Attention(nn.Module, ABC):
@@ -33,19 +31,27 @@ class Attention(nn.Module, ABC):
         """Heads are (example, head, token, channel), and `allowed` is (query token, key token)."""
 
     def forward(self, hidden: Tensor, allowed: Tensor) -> Tensor:
+        """`hidden` is (example, token, width). Scores are summed over any further axes before the width."""
         query, key, value = (
-            rearrange(part, "example token (head channel) -> example head token channel", head=self.heads)
+            rearrange(part, "example token ... (head channel) -> example head token (... channel)", head=self.heads)
             for part in self.query_key_value(hidden).chunk(3, dim=-1)
         )
-        heads = [self.positions.rotate(query), self.positions.rotate(key), value]
-        if len(allowed) == hidden.shape[1]:
-            mixed = self.mix(*heads, allowed=allowed)  # type: ignore[misc]
-        else:  # See `Stack.forward`.
-            joined = (rearrange(part, f"{_STREAMS_APART} -> {_STREAMS_JOINED}", stream=2) for part in heads)
-            mixed = rearrange(self.mix(*joined, allowed=allowed), f"{_STREAMS_JOINED} -> {_STREAMS_APART}", stream=2)  # type: ignore[misc]
+        mixed = self._mix_streams(self.positions.rotate(query), self.positions.rotate(key), value, allowed)
+        mixed = rearrange(
+            mixed.unflatten(-1, (*hidden.shape[2:-1], -1)),
+            "example head token ... channel -> example token ... head channel",
+        )
         if self.gate is not None:
-            mixed = mixed * rearrange(2 * self.gate(hidden).sigmoid(), "example token head -> example head token 1")
-        return self.out(rearrange(mixed, "example head token channel -> example token (head channel)"))
+            mixed = mixed * (2 * self.gate(hidden).sigmoid()).unsqueeze(-1)
+        return self.out(mixed.flatten(-2))
+
+    def _mix_streams(self, query: Tensor, key: Tensor, value: Tensor, allowed: Tensor) -> Tensor:
+        """A mask of twice the size joins the halves of the batch: see `Stack.forward`."""
+        if len(allowed) == query.shape[-2]:
+            return self.mix(query, key, value, allowed)
+        apart, joined = "(stream example) head token channel", "example head (stream token) channel"
+        query, key, value = (rearrange(part, f"{apart} -> {joined}", stream=2) for part in (query, key, value))
+        return rearrange(self.mix(query, key, value, allowed), f"{joined} -> {apart}", stream=2)
 
 
 class SoftmaxAttention(Attention):

@@ -30,16 +30,18 @@ class GELU(nn.Module):
 
 
 class MLP(nn.Module):
-    """One hidden layer."""
+    """One hidden layer. If it is gated, each unit is multiplied by a second linear function of the input."""
 
-    def __init__(self, width: int, hidden_width: int, bias: bool) -> None:
+    def __init__(self, width: int, hidden_width: int, bias: bool, gated: bool) -> None:
         super().__init__()
         self.up = nn.Linear(width, hidden_width, bias=bias)
+        self.gate = nn.Linear(width, hidden_width, bias=bias) if gated else None
         self.activation = GELU()
         self.out = nn.Linear(hidden_width, width, bias=bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.out(self.activation(self.up(hidden)))
+        units = self.activation(self.up(hidden))
+        return self.out(units if self.gate is None else units * self.gate(hidden))
 
 
 class Block(nn.Module):

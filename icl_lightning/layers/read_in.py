@@ -23,7 +23,7 @@ Layout = Literal["plain", "paired", "interleaved"]
 class ReadIn(nn.Module):
     """From inputs to the hidden state (example, token, width). Every `stride`-th token makes a prediction."""
 
-    def __init__(self, spec: Spec, width: int, layout: Layout) -> None:
+    def __init__(self, spec: Spec, width: int, layout: Layout, soft_signs: bool = False) -> None:
         super().__init__()
         if layout not in get_args(Layout):
             raise UsageError(f"Unknown tokens '{layout}'. {suggest(layout, get_args(Layout))}")
@@ -37,7 +37,8 @@ class ReadIn(nn.Module):
             "paired": spec.input_size + self.point_size,
             "interleaved": self.point_size,
         }
-        self.linear = nn.Linear(features[layout], width)
+        self.linear = nn.Linear(features[layout] * (2 if soft_signs else 1), width)
+        self.sharpness = nn.Parameter(torch.zeros(features[layout])) if soft_signs else None
 
     @property
     def max_tokens(self) -> int:
@@ -54,6 +55,9 @@ class ReadIn(nn.Module):
             labels = F.pad(labels, (0, self.point_size - self.spec.label_size))
             inputs = rearrange([labels, points], "kind example position feature -> example (position kind) feature")
             inputs = inputs[:, 1:]  # No label comes before the first point.
+        if self.sharpness is not None:
+            # In the exponent and times ten, so that Adam's small steps can reach a steep slope in a short run.
+            inputs = torch.cat([inputs, torch.tanh(inputs * (10 * self.sharpness).exp())], dim=-1)
         return self.linear(inputs)
 
     def _vectors(self, inputs: Tensor) -> Tensor:

@@ -20,14 +20,22 @@ class SequenceModel(Model):
         backbone: Maps (example, token, width) to the same shape, or to a tuple that starts with it, as `nn.LSTM` does.
         width: The backbone's width.
         tokens: How the task's positions become tokens.
+        soft_signs: Whether the read-in also sees `tanh(s x)` for each feature x, with a slope s that it learns.
     """
 
     def __init__(
-        self, spec: Spec, *, backbone: nn.Module, width: int, tokens: Layout = "paired", **kwargs: Any
+        self,
+        spec: Spec,
+        *,
+        backbone: nn.Module,
+        width: int,
+        tokens: Layout = "paired",
+        soft_signs: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(spec, **kwargs)
         check_range("width", width, 1, MAX_WIDTH)
-        self.read_in = ReadIn(spec, width, tokens)
+        self.read_in = ReadIn(spec, width, tokens, soft_signs)
         self.backbone = backbone
         self.read_out = nn.Linear(width, spec.output_size)
 

@@ -32,6 +32,7 @@ class Transformer(SequenceModel):
         gated: Whether each token scales the output of each attention head by a learned gate.
         convolution: Start each block by blending every channel over so many latest tokens. 0 does not.
         mlp_ratio: The MLP's hidden size over the width. With 0 a block has no MLP.
+        gated_mlp: Whether the MLP's units are products, `gelu(u.h) (v.h)`.
         norm: The normalisation before each sublayer. `soft` divides by sqrt(1 + mean square).
         final_norm: Whether to normalise before the read-out too.
         bias: Whether the blocks' linear layers have biases.
@@ -52,6 +53,7 @@ class Transformer(SequenceModel):
         gated: bool = False,
         convolution: int = 0,
         mlp_ratio: int = 2,
+        gated_mlp: bool = False,
         norm: Literal["layer", "rms", "soft", "none"] = "layer",
         final_norm: bool = True,
         bias: bool = False,
@@ -61,8 +63,7 @@ class Transformer(SequenceModel):
         tokens: Layout = "paired",
         **kwargs: Any,
     ) -> None:
-        _check_size(layers, width, heads, mlp_ratio)
-        check_range("init_std", init_std, 0)
+        check_size(layers, width, heads, mlp_ratio, init_std)
         check_range("convolution", convolution, 0, 64)
         mixers = [mixer] if isinstance(mixer, str) else mixer
         check_range("The number of mixers", len(mixers), 1, layers)
@@ -84,7 +85,7 @@ class Transformer(SequenceModel):
                 width,
                 ShortConvolution(width, convolution) if convolution else nn.Identity(),
                 build[mixers[layer % len(mixers)]](),
-                MLP(width, mlp_ratio * width, bias) if mlp_ratio else None,
+                MLP(width, mlp_ratio * width, bias, gated_mlp) if mlp_ratio else None,
                 norm,
             )
             for layer in range(layers)
@@ -92,7 +93,7 @@ class Transformer(SequenceModel):
         self.backbone = Stack(
             positions.embedding(length, width), blocks, NORMS[norm if final_norm else "none"](width), mask
         )
-        _initialise_as_gpt2(self.backbone, layers, init_std)
+        initialise_as_gpt2(self.backbone, layers, init_std)
         self.reads_queries = set(mixers) <= {"softmax", "linear"} and not convolution
 
     def forward(self, batch: Batch) -> Tensor:
@@ -104,7 +105,9 @@ class Transformer(SequenceModel):
         return self._predict(self.backbone(streams, with_queries=True)[len(batch.inputs) :])
 
 
-def _check_size(layers: int, width: int, heads: int, mlp_ratio: int) -> None:
+def check_size(layers: int, width: int, heads: int, mlp_ratio: int, init_std: float) -> None:
+    """Refuse sizes that cannot be built."""
+    check_range("init_std", init_std, 0)
     check_range("layers", layers, 1, MAX_LAYERS)
     check_range("width", width, 1, MAX_WIDTH)
     check_range("heads", heads, 1, width)
@@ -114,7 +117,8 @@ def _check_size(layers: int, width: int, heads: int, mlp_ratio: int) -> None:
         raise UsageError(f"heads must divide width, but {heads} does not divide {width}.")
 
 
-def _initialise_as_gpt2(stack: nn.Module, layers: int, std: float) -> None:
+def initialise_as_gpt2(stack: nn.Module, layers: int, std: float) -> None:
+    """Normal weights and zero biases."""
     for name, module in stack.named_modules():
         if isinstance(module, nn.Linear | nn.Embedding):
             # What writes to the residual stream starts smaller, so that the stream does not grow with depth.
