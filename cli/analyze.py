@@ -4,10 +4,12 @@ from typing import Annotated
 
 import typer
 
+from .inside import inside
 from .options import Allow, NewFolder, Run, Step
 from .printing import print_outcome, print_table, quoted, say
 
 analyze = typer.Typer(help="Look inside a trained model.", no_args_is_help=True)
+analyze.add_typer(inside)
 
 Examples = Annotated[int, typer.Option(help="Unseen prompts to average over.")]
 Loops = Annotated[int | None, typer.Option(help="The loops to run. By default, 1.5 for each position.")]

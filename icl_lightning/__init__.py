@@ -8,8 +8,11 @@ from typing import Any
 
 # Imported on first use, so that `icl --help` does not wait for torch.
 _EXPORTS = {
+    "analysis.activations": ["capture", "patch"],
+    "analysis.attribution": ["indirect_effects", "logit_attribution"],
     "analysis.evaluation": ["evaluate"],
     "analysis.leaks": ["check_no_leak"],
+    "analysis.subspaces": ["learn_subspace", "swap_subspace"],
     "analysis.tables": ["predict_rows"],
     "contracts": ["Batch", "Predictor", "Spec"],
     "errors": ["RunFailed", "UsageError"],
@@ -36,11 +39,13 @@ _EXPORTS = {
     "solvers.base": ["Solver"],
     "solvers.iterative": ["GradientDescent", "NewtonIteration"],
     "solvers.lasso": ["Lasso"],
+    "solvers.mechanisms": ["SymbolicSolver"],
     "solvers.networks": ["TrainedNetwork"],
     "solvers.pools": ["OracleLookup", "PoolBayes"],
     "solvers.programs": ["AdditionProgram", "CopyProgram", "ParityProgram", "RaspProgram"],
     "solvers.regression": ["Averaging", "LeastSquares", "NearestNeighbours", "Ridge"],
     "solvers.trees": ["Boosting", "GreedyTree"],
+    "tasks.algebra": ["AlgebraTask"],
     "tasks.algorithms": [
         "AdditionTask",
         "BinarySumTask",

@@ -22,11 +22,11 @@ from icl_lightning.analysis.results import MODEL, LabelledRow, Row
 from icl_lightning.files import write_atomically
 
 # Okabe and Ito's palette, which readers with colour blindness can tell apart.
-_COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
 _MARKERS = ["o", "s", "^", "D", "v"]
 _SOLVER_DASHES = ["--", "-.", ":"]
 _TRAINING_RANGE: dict[str, Any] = {"color": "#000000", "alpha": 0.07, "linewidth": 0}
-_SHARES = ("accuracy", "exact_match")
+_SHARES = ("accuracy", "exact_match", "closure")
 _MAX_LEGEND_ENTRIES = 40
 _MAX_OWN_FIGURES = 4
 _MAX_PANELS = 36
@@ -132,7 +132,7 @@ def _focus(lines: Sequence[Curve]) -> tuple[float, float]:
 
 def _styles(lines: Sequence[Curve]) -> dict[str, dict[str, Any]]:
     styles, markers, dashes = {}, cycle(_MARKERS), cycle(_SOLVER_DASHES)
-    for (label, is_model), colour in zip({line.label: line.is_model for line in lines}.items(), cycle(_COLOURS)):
+    for (label, is_model), colour in zip({line.label: line.is_model for line in lines}.items(), cycle(COLOURS)):
         own = (
             {"lw": 1.8, "marker": next(markers), "ms": 3.5, "zorder": 3}
             if is_model

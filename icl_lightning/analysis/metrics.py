@@ -1,5 +1,6 @@
 """Running means along a task's axis, which add up over batches and over ranks."""
 
+from collections import defaultdict
 from statistics import NormalDist
 
 import torch
@@ -50,6 +51,20 @@ class MeanByX(Metric):
             for x, count, mean, margin in bins
             if count
         ]
+
+
+class Tally:
+    """Means by evaluation, predictor and metric, for an analysis that fills them batch by batch."""
+
+    def __init__(self, max_x: int = 0) -> None:
+        self.means: dict[tuple[str, str, str], MeanByX] = defaultdict(lambda: MeanByX(max_x))
+
+    def add(self, evaluation: str, predictor: str, metric: str, values: Tensor, x: int | None = None) -> None:
+        places = None if x is None else torch.full_like(values, x, dtype=torch.long)
+        self.means[evaluation, predictor, metric].update(values, places)
+
+    def rows(self) -> list[Row]:
+        return [row for names, means in self.means.items() for row in means.rows(*names)]
 
 
 class Scoreboard:

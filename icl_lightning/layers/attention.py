@@ -1,6 +1,7 @@
 """Multi-head attention, with a softmax or without."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,9 @@ class Attention(nn.Module, ABC):
 
     A gate lets each token scale what each head brings it, by a factor between 0 and 2.
     """
+
+    on_pattern: Callable[[Tensor], Tensor] | None = None
+    """While set, it sees the weights (example, head, query token, key token), and returns those to use."""
 
     def __init__(self, width: int, heads: int, positions: Positions, bias: bool, gated: bool) -> None:
         super().__init__()
@@ -58,11 +62,13 @@ class SoftmaxAttention(Attention):
     """`softmax(Q K^T / sqrt(channels)) V`. A query that may see no key gets zeros."""
 
     def mix(self, query: Tensor, key: Tensor, value: Tensor, allowed: Tensor) -> Tensor:
-        if query.device.type != "cpu" or query.shape[-2] > _EXPLICIT_TOKENS:
+        if self.on_pattern is None and (query.device.type != "cpu" or query.shape[-2] > _EXPLICIT_TOKENS):
             return F.scaled_dot_product_attention(query, key, value, attn_mask=allowed)
         sees_a_key = allowed.any(dim=-1, keepdim=True)
         penalty = torch.where(allowed | ~sees_a_key, 0.0, -torch.inf)
         weights = ((query * query.shape[-1] ** -0.5) @ key.mT + penalty).softmax(dim=-1)
+        if self.on_pattern is not None:
+            return self.on_pattern(weights * sees_a_key).to(value.dtype) @ value
         return (weights.to(value.dtype) @ value) * sees_a_key
 
 
@@ -77,4 +83,5 @@ class LinearAttention(Attention):
         self.scale = 1 / length
 
     def mix(self, query: Tensor, key: Tensor, value: Tensor, allowed: Tensor) -> Tensor:
-        return (query @ key.mT * (allowed * self.scale).to(value.dtype)) @ value
+        weights = query @ key.mT * (allowed * self.scale).to(value.dtype)
+        return (weights if self.on_pattern is None else self.on_pattern(weights)) @ value

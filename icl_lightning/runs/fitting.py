@@ -26,6 +26,7 @@ from icl_lightning.runs.recipe import Recipe
 from icl_lightning.runs.resuming import Standing, check_resume
 from icl_lightning.runs.saving import Saver
 from icl_lightning.runs.scoring import Outcome, rehearse_training, save_results, score
+from icl_lightning.runs.tracking import Tracker
 from icl_lightning.runs.trainer import build_trainer
 from icl_lightning.tasks.base import Task, check_batch_splits
 
@@ -149,7 +150,8 @@ def _set_finished_state_aside(folder: RunFolder, step: int, task: Task) -> None:
 
 def _train(recipe: Recipe, task: Task, model: Model, folder: RunFolder, standing: Standing, compiled: bool) -> None:
     saver = Saver(recipe, folder, standing.step)
-    callbacks: list[Callback] = [saver, Monitor(recipe, task), *([speed.Compiler(task)] if compiled else [])]
+    callbacks: list[Callback] = [Tracker(recipe), saver, Monitor(recipe, task)]
+    callbacks += [speed.Compiler(task)] if compiled else []
     # TensorBoard forgets what a killed run logged after its last checkpoint.
     purge_step = 0 if standing.step is None else standing.step + 1
     board = TensorBoardLogger(folder.tensorboard, name="", version="", default_hp_metric=False, purge_step=purge_step)

@@ -22,6 +22,7 @@ class Evaluation:
         data: Changes to the task, such as `{points: 21}`.
         model: Changes to the model that its weights can follow, such as another mask.
         shifts: Repeat the evaluation under these of the task's named shifts, or under `all`.
+        track: Metrics to log during training too, on the validation split of this evaluation's task.
     """
 
     examples: int = 1280
@@ -29,6 +30,7 @@ class Evaluation:
     data: dict[str, Any] = field(default_factory=dict)
     model: dict[str, Any] = field(default_factory=dict)
     shifts: Literal["all"] | list[str] = field(default_factory=list)
+    track: list[str] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)

@@ -18,6 +18,7 @@ from icl_lightning.runs.checkpoints import Checkpoint, load_weights
 from icl_lightning.runs.expectations import Verdict, check_names
 from icl_lightning.runs.folder import RunFolder
 from icl_lightning.runs.recipe import Recipe, root_cause
+from icl_lightning.runs.tracking import check_tracked
 from icl_lightning.tasks.base import Task
 
 _LEAK_POSITIONS = 16
@@ -93,8 +94,10 @@ def rehearse(recipe: Recipe, trained_on: Spec, checkpoint: Checkpoint | None = N
 
 
 def rehearse_training(recipe: Recipe, spec: Spec) -> None:
-    """Also check that the recipe's claims are about things that it measures."""
-    check_names(recipe.expectations, rehearse(recipe, spec))
+    """Also check that the recipe's claims are about things that it measures, and so is what it tracks."""
+    rows = rehearse(recipe, spec)
+    check_names(recipe.expectations, rows)
+    check_tracked(recipe, rows)
 
 
 def score(recipe: Recipe, trained_on: Spec, checkpoint: Checkpoint, device: torch.device | str) -> list[Row]:
