@@ -40,15 +40,21 @@ class TaskLoops(LoopSchedule):
 
     Args:
         extra: Add up to so many, at random in each step, which teaches the model to hold its answer.
+        astray: The share of steps that instead scale the count by a random factor between 0 and 3, which teaches
+            the model to doubt what it has at the wrong loop.
     """
 
-    def __init__(self, extra: int = 0) -> None:
+    def __init__(self, extra: int = 0, astray: float = 0.0) -> None:
         check_range("extra", extra, 0, MAX_TRAINING_LOOPS)
-        self.extra = extra
+        check_range("astray", astray, 0, 1)
+        self.extra, self.astray = extra, astray
 
     def counts(self, batch: Batch, step: int) -> Tensor:
         if batch.loops is None:
             raise UsageError("TaskLoops needs a task that knows its loop counts. Choose another, such as FixedLoops.")
+        chance, factor = np.random.default_rng([step, 1]).random(2)
+        if chance < self.astray:
+            return (batch.loops * 3 * factor).long() + 1
         return torch.add(batch.loops, _uniform(0, self.extra, step))
 
 

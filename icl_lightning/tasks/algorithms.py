@@ -87,7 +87,7 @@ class MultiplicationTask(LengthTask):
         queries[:, 2] = self.symbols.index("*")
         return queries
 
-    def _training_queries(self, count: int, n: int, rng: torch.Generator) -> list[Tensor]:
+    def _training_queries(self, count: int, n: int, rng: torch.Generator, stage: dict[str, int]) -> list[Tensor]:
         queries, short = self.draw(count, n, rng), _symbols(2, 1, count, rng)[0].bool()
         return [group for group in (queries[short, 1:], queries[~short]) if len(group)]
 
@@ -105,12 +105,23 @@ class MultiplicationTask(LengthTask):
 
 
 class UniqueSetTask(LengthTask):
-    """The first occurrences among n of 50 symbols, in order, in n loops: cacb -> cab."""
+    """The first occurrences among n of 50 symbols, in order, in n loops: cacb -> cab.
+
+    Short queries seldom repeat a symbol, so a curriculum may lower `symbols`: how many each query chooses among.
+    """
 
     symbols, example = ascii_letters[:50], "cacb"
 
+    @property
+    def difficulty(self) -> dict[str, int]:
+        return {**super().difficulty, "symbols": len(self.symbols)}
+
     def draw(self, count: int, n: int, rng: torch.Generator) -> Tensor:
         return _symbols(len(self.symbols), count, n, rng)
+
+    def _training_queries(self, count: int, n: int, rng: torch.Generator, stage: dict[str, int]) -> list[Tensor]:
+        shuffled = torch.rand(count, len(self.symbols), generator=rng, device=rng.device).argsort(dim=-1)
+        return [shuffled.gather(-1, _symbols(stage["symbols"], count, n, rng))]
 
     def solve(self, queries: Tensor) -> tuple[Tensor, int]:
         repeated = (queries.unsqueeze(-1) == queries.unsqueeze(-2)).tril(-1).any(dim=-1)

@@ -110,7 +110,7 @@ class LengthTask(Task):
         lengths = torch.randint(1, stage["length"] + 1, (drawn,), generator=rng, device=rng.device)
         lengths, counts = lengths[torch.arange(count, device=rng.device) % drawn].unique(return_counts=True)
         sizes = zip(counts.tolist(), lengths.tolist(), strict=True)
-        groups = [self.rows(queries) for size in sizes for queries in self._training_queries(*size, rng)]
+        groups = [self.rows(queries) for size in sizes for queries in self._training_queries(*size, rng, stage)]
         width = max(group.inputs.shape[1] for group in groups)
 
         def joined(field: str, filler: int) -> Tensor:
@@ -120,7 +120,7 @@ class LengthTask(Task):
         loops = torch.cat([group.loops for group in groups])  # type: ignore[misc]
         return Batch(joined("inputs", self.padding), joined("targets", self.padding), joined("scored", False), loops)
 
-    def _training_queries(self, count: int, n: int, rng: torch.Generator) -> list[Tensor]:
+    def _training_queries(self, count: int, n: int, rng: torch.Generator, stage: dict[str, int]) -> list[Tensor]:
         return [self.draw(count, n, rng)]
 
     def _held_out_batch(self, count: int, rng: torch.Generator, index: int) -> Batch:

@@ -37,6 +37,9 @@ trainer:
 checkpoints:
   every: 2000
 
+evaluate:
+  standard: {shifts: all}
+
 expect:
   - {metric: error, x: 20, at_most: 0.02, source: "published: Garg et al. 2022"}
   - {metric: error, x: 40, at_most: 0.0006, source: "published: Garg et al. 2022"}

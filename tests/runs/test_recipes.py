@@ -6,7 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from icl_lightning import UsageError
+from icl_lightning.analysis.results import Row
 from icl_lightning.runs.catalog import shipped_recipes
+from icl_lightning.runs.expectations import Expectation, judge
 from icl_lightning.runs.fitting import resolve
 from icl_lightning.runs.overrides import flatten
 from icl_lightning.runs.scoring import rehearse_training
@@ -112,6 +114,12 @@ def test_a_long_chain_of_extends_is_refused():
         Path(f"{link}.yaml").write_text(f"extends: {link + 1}.yaml")
     with pytest.raises(UsageError, match="limit of 16"):
         settings(recipe="0.yaml")
+
+
+def test_a_relative_bound_is_on_the_ratio_of_two_predictors():
+    rows = [Row("standard", name, "error", 3, value, 0, 0) for name, value in (("model", 0.2), ("a", 0.8), ("b", 0))]
+    claims = [Expectation(metric="error", x=3, relative_to=name, at_most=0.3) for name in ("a", "model", "b")]
+    assert [(each.measured, each.holds) for each in judge(claims, rows)] == [(0.25, True), (1, False), (None, False)]
 
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()

@@ -1,0 +1,45 @@
+description: One looped block learns parity on 20 bits, and solves 100
+cost: 1 minute on 2 cores
+seed: 0
+
+data:
+  class_path: icl_lightning.ParityTask
+  init_args:
+    length: 20
+    batch_size: 32
+    lengths_per_batch: 4
+    validation_examples: 128
+    curriculum:
+      class_path: icl_lightning.RampCurriculum
+      init_args: {start: {length: 2}, increment: {length: 1}, every: 25}
+
+model:
+  class_path: icl_lightning.LoopedTransformer
+  init_args:
+    layers: 1
+    width: 48
+    heads: 4
+    convolution: 2
+    tokens: plain
+    positions: icl_lightning.NoPositions
+    loops:
+      class_path: icl_lightning.TaskLoops
+      init_args: {extra: 3}
+    optimizer:
+      class_path: icl_lightning.Muon
+      init_args: {lr: 0.01, adam_lr: 0.005}
+    schedule:
+      class_path: icl_lightning.RateSchedule
+      init_args: {warmup_steps: 20}
+
+compile: false  # The batch's size changes from loop to loop.
+
+trainer:
+  max_steps: 600
+  gradient_clip_val: 1.0
+  precision: 32-true  # At this width bfloat16 is slower.
+
+evaluate:
+  standard:
+    examples: 256
+    data: {test_lengths: [20, 40]}

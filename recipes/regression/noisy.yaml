@@ -1,0 +1,23 @@
+extends: regression/linear-d10
+description: Trained on noisy labels (d = 20), the model follows ridge and not least squares
+cost: 3 minutes on 2 cores
+
+data:
+  init_args: {dims: 20, points: 41, batch_size: 16, noise: 1.0}
+
+model:
+  init_args: {width: 64}
+
+trainer:
+  max_steps: 4000
+  val_check_interval: 1000
+
+evaluate:
+  standard:
+    solvers:
+      ridge: {class_path: icl_lightning.Ridge, init_args: {penalty: 1.0}}  # The noise's variance: the Bayes rule.
+      nearest_neighbours: null
+
+expect:
+  - {metric: error, x: 20, relative_to: ridge, at_most: 1.25, source: this project's target}
+  - {metric: error, x: 40, relative_to: ridge, at_most: 1.25, source: this project's target}

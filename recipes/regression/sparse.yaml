@@ -1,0 +1,25 @@
+extends: regression/linear
+description: Sparse linear functions (d = 20), from half as many examples as dimensions
+cost: 2 minutes on 2 cores
+
+data:
+  init_args: {dims: 20, points: 21, batch_size: 16, functions: icl_lightning.SparseLinearFunctions}
+
+model:
+  class_path: icl_lightning.FeatureTransformer
+  init_args:
+    layers: 6
+    optimizer:
+      class_path: icl_lightning.Muon
+      init_args: {lr: 0.02, adam_lr: 0.01}
+
+trainer:
+  max_steps: 2500
+  precision: 32-true  # At this width bfloat16 is slower.
+
+evaluate:
+  standard:
+    solvers: {lasso: icl_lightning.Lasso, nearest_neighbours: null}
+
+expect:
+  - {metric: error, x: 10, relative_to: least_squares, at_most: 0.5, source: this project's target}
