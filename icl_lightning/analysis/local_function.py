@@ -73,7 +73,7 @@ def query_rays(predictor: Predictor, task: Task) -> list[Row]:
         for seen in sorted({min(max(1, task.dims * halves // 2), task.points - 1) for halves in (1, 2, 4)}):
             batch = prompts.select(torch.full_like(scales, prompt))
             batch.inputs[:, seen, :-1] = rays[prompt]
-            lines = {MODEL: predictor, "least_squares": LeastSquares()}
+            lines: dict[str, Predictor] = {MODEL: predictor, "least_squares": LeastSquares()}
             values = {
                 name: rearrange(predict(each, batch)[:, seen], "scale 1 -> scale") for name, each in lines.items()
             }

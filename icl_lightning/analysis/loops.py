@@ -62,7 +62,7 @@ def scores_by_loop(model: Model, task: Task, examples: int, loops: int | None) -
                     means[place, MODEL, metric].update(own, torch.full_like(own, state.loop).long())
             if isinstance(task, LengthTask):  # Its batch has one length.
                 doubts.append(ConfidenceHalting(per="example").doubt(state))
-                means[place, MODEL, "doubt"].update(doubts[-1], torch.full_like(places, state.loop))
+                means[place, MODEL, "doubt"].update(doubts[-1], torch.full_like(doubts[-1], state.loop).long())
         if doubts and batch.loops is not None:
             cap = int(ConfidenceHalting().caps(torch.tensor(batch.inputs.shape[1])))
             chosen = torch.stack(doubts[:cap]).mean(dim=-1).argmin() + 1

@@ -41,5 +41,17 @@ trainer:
 
 evaluate:
   standard:
-    examples: 256
-    data: {test_lengths: [20, 40]}
+    examples: 1536  # 256 of each length.
+    data: &lengths {test_lengths: [10, 20, 40, 60, 80, 100]}
+  confidence:
+    examples: 768
+    data: *lengths
+    model: {halting: icl_lightning.ConfidenceHalting}
+  confidence_per_example:
+    examples: 768
+    data: *lengths
+    model:
+      halting: {class_path: icl_lightning.ConfidenceHalting, init_args: {per: example}}
+
+expect:
+  - {metric: exact_match, x: 40, at_least: 0.95, source: this project's target}

@@ -1,0 +1,33 @@
+extends: length/parity
+description: One looped block learns to add numbers of 19 bits, and adds 30
+cost: 2 minutes on 2 cores
+
+data:
+  class_path: icl_lightning.AdditionTask
+  init_args:
+    length: 19
+    batch_size: 32
+    lengths_per_batch: 4
+    validation_examples: 128
+    curriculum:
+      class_path: icl_lightning.RampCurriculum
+      init_args: {start: {length: 2}, increment: {length: 1}, every: 45}
+
+model:
+  init_args:
+    width: 64
+    gated_mlp: true
+    injection: false
+    loops: {extra: 0}
+
+trainer:
+  max_steps: 1100
+
+evaluate:
+  standard:
+    data: &lengths {test_lengths: [5, 10, 15, 19, 25, 30]}
+  confidence: {data: *lengths}
+  confidence_per_example: {data: *lengths}
+
+expect:
+  - {metric: exact_match, x: 19, at_least: 0.9, source: this project's target}

@@ -1,0 +1,33 @@
+extends: length/parity
+description: One looped block multiplies 11 bits by 2
+cost: 2 minutes on 2 cores
+
+data:
+  class_path: icl_lightning.MultiplicationTask
+  init_args:
+    length: 11
+    batch_size: 32
+    lengths_per_batch: 4
+    validation_examples: 128
+    curriculum:
+      class_path: icl_lightning.RampCurriculum
+      init_args: {start: {length: 2}, increment: {length: 1}, every: 50}
+
+model:
+  init_args:
+    width: 64
+    gated_mlp: true
+    injection: false
+    loops: {extra: 0}
+
+trainer:
+  max_steps: 1400
+
+evaluate:
+  standard:
+    data: &lengths {test_lengths: [5, 8, 11, 13, 15, 20]}
+  confidence: {data: *lengths}
+  confidence_per_example: {data: *lengths}
+
+expect:
+  - {metric: exact_match, x: 11, at_least: 0.9, source: this project's target}

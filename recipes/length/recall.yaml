@@ -1,0 +1,30 @@
+extends: length/parity
+description: Associative recall, the control that needs no loop
+cost: 1 minute on 2 cores
+
+data:
+  class_path: icl_lightning.RecallTask
+  init_args:
+    length: 10
+    batch_size: 32
+    lengths_per_batch: 4
+    validation_examples: 128
+    curriculum:
+      class_path: icl_lightning.RampCurriculum
+      init_args: {start: {length: 2}, increment: {length: 1}, every: 50}
+
+model:
+  init_args:
+    loops: {extra: 0}
+
+trainer:
+  max_steps: 800
+
+evaluate:
+  standard:
+    data: &lengths {test_lengths: [5, 10, 15, 20, 30, 40]}
+  confidence: {data: *lengths}
+  confidence_per_example: {data: *lengths}
+
+expect:
+  - {metric: exact_match, x: 10, at_least: 0.9, source: this project's target}
