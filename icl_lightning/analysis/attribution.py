@@ -1,7 +1,7 @@
 """Which heads make a prediction: by intervention, and by what each writes towards the output.
 
 A head's indirect effect asks whether its output alone, moved into a run on other inputs, brings the answer with it.
-Its direct attribution is what it adds to the logits along the residual stream, leaving out what later layers make of it.
+Its direct attribution is what it adds to the logits along the residual stream, past all later layers.
 """
 
 from collections.abc import Mapping
@@ -59,7 +59,7 @@ def indirect_effects(model: nn.Module, clean: Batch, corrupt: Batch, position: i
 
 @torch.enable_grad()
 def logit_attribution(model: nn.Module, batch: Batch, position: int = -1) -> dict[str, Tensor]:
-    """Parts that sum to the output at a position: `L.heads` (example, head, output), `L.mlp` and `rest` (example, output).
+    """Parts that sum to a position's output: `L.heads` (example, head, output), `L.mlp` and `rest` (example, output).
 
     The rest comes from the embedding and the biases. The norms on the residual stream keep the scale that they have in
     this run. The output is then linear in each part, so a part's share is its value times the gradient.

@@ -3,7 +3,7 @@
 Whatever is chosen or trained, heads or a subspace, comes from other sequences than those it is tested on.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, islice
 from typing import Literal
 
@@ -61,7 +61,7 @@ def copying(model: nn.Module, task: Task, examples: int) -> list[Row]:
     return tally.rows()
 
 
-def _note_heads(tally: Tally, evaluation: str, metric: str, scores: list[Heads]) -> dict[str, Tensor]:
+def _note_heads(tally: Tally, evaluation: str, metric: str, scores: Sequence[Heads]) -> dict[str, Tensor]:
     """Add a row for each head, and return their means."""
     joined = {name: torch.cat([each[name] for each in scores]) for name in scores[0]}
     for name, values in joined.items():
@@ -116,7 +116,10 @@ def identity(model: nn.Module, task: Task, examples: int) -> list[Row]:
 
 
 def _plant_identities(model: nn.Module, task: AlgebraTask, examples: int, tally: Tally) -> None:
-    """Overwrite facts with `a y = a`, and count the answers x to `x y`. The control plants `a w = a` for another w."""
+    """Overwrite facts with `a y = a`, and count the answers x to `x y`. The control plants `a w = a` for another w.
+
+    Any true fact about the same two symbols is overwritten too, so that no cell has two answers.
+    """
     rng = generator(task.eval_seed, _CONTROL_KEY)
     for batch in task.held_out("test", examples):
         facts, _ = read_facts(batch.inputs)
@@ -131,8 +134,9 @@ def _plant_identities(model: nn.Module, task: AlgebraTask, examples: int, tally:
             planted = facts[kept]
             for number in range(places.shape[1] + 1):
                 if number:
-                    a = drawn[:, number - 1]
-                    planted[torch.arange(len(a)), places[:, number - 1]] = torch.stack([a, claimed, a], dim=-1)
+                    false = torch.stack([drawn[:, number - 1], claimed, drawn[:, number - 1]], dim=-1)[:, None]
+                    planted[torch.arange(len(false)), places[:, number - 1]] = false[:, 0]
+                    planted = false.where((planted[..., :2] == false[..., :2]).all(dim=-1, keepdim=True), planted)
                 changed = batch.select(kept)._replace(inputs=task.layout.write(planted)[0])
                 chosen = predict(model, changed)[:, -1].argmax(dim=-1)
                 tally.add("planted", predictor, "follows", chosen == x[kept], number)

@@ -89,7 +89,7 @@ def save_patterns(patterns: Mapping[str, np.ndarray], folder: Path) -> None:
 
 def save_coverage(rows: Sequence[Row], folder: Path) -> None:
     """The mechanisms' shares, stacked, under the model's accuracy. Each point is the mean over a few values of k."""
-    groups = _grouped(rows)
+    groups = _grouped([row for row in rows if row.evaluation != "any_commute"])
     figure = Figure(figsize=(7.2, 3.1), layout="constrained")
     for panel, (evaluation, metrics) in zip(figure.subplots(1, 2, sharey=True), groups.items(), strict=True):
         lines = {name: _binned(line) for name, line in _by_predictor(metrics["coverage"]).items() if name != "all"}
@@ -133,7 +133,7 @@ def save_phases(rows: Sequence[Row], folder: Path) -> None:
         label = literal(f"{evaluation} {metric}".replace("_", " ")) + (f", step {mark.x:,}" if mark else "")
         panel.plot(steps, values, c=colour, lw=1.5, label=label)
         if mark:
-            panel.plot([mark.x] * 2, [0, mark.value], ":o", c=colour, lw=1, ms=5, markevery=[1], zorder=3)
+            panel.plot([mark.x or 0] * 2, [0, mark.value], ":o", c=colour, lw=1, ms=5, markevery=[1], zorder=3)
     panel.set(xlabel="step", xscale="log", ylabel="on the validation split")
     figure.legend(loc="outside right center", frameon=False, fontsize=8)
     save_figure(figure, folder, "phases")

@@ -17,7 +17,7 @@ from icl_lightning.errors import UsageError, check_range
 
 
 def swap_subspace(model: nn.Module, name: str, base: Batch, source: Batch, basis: Tensor, position: int = -1) -> Tensor:
-    """The output (example, output) on `base` at a position, where the span of `basis` is taken from the run on `source`.
+    """The output (example, output) on `base` at a position, with the span of `basis` taken from the run on `source`.
 
     The basis is (size, rank), with orthonormal columns. Its size is that of one token's activation, flattened.
     """

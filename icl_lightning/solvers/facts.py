@@ -49,7 +49,7 @@ class FactLayout(NamedTuple):
 
 def read_facts(inputs: Tensor) -> tuple[Tensor, FactLayout]:
     """Facts (example, fact, xyz), with 0 for the last answer, which the inputs do not hold."""
-    if inputs.ndim == 2 and inputs.shape[1] % 5 == 4 and (inputs[:, 3] == inputs[:, 0] + 1).all():
+    if inputs.ndim == 2 and inputs.shape[1] % 5 == 4 and (inputs[:, 0] == inputs[0, 0].clamp(min=2)).all():
         layout = FactLayout("tokens", int(inputs[0, 0]))
         slots = rearrange(F.pad(inputs, (0, 1)), "example (fact slot) -> example fact slot", slot=5)
         return slots[..., [1, 2, 4]].clamp(max=layout.symbols - 1), layout

@@ -99,10 +99,16 @@ def answers(facts: Tensor, asked: Tensor, symbols: int, mechanisms: Sequence[str
     return torch.cat(found)
 
 
-def credit(facts: Tensor, symbols: int) -> Tensor:
-    """(example,): the index of the first mechanism that gets the last fact right, or `UNKNOWN`."""
+def credit(facts: Tensor, symbols: int, trust_commute: bool = False) -> Tensor:
+    """(example,): the index of the first mechanism that gets the last fact right, or `UNKNOWN`.
+
+    With `trust_commute`, any `y x` counts as right, as it does in the published table of coverage.
+    """
     last = (_each(facts[0]) == facts.shape[1] - 1).expand(len(facts), -1)
-    right = answers(facts, last, symbols) == facts[:, -1, 2:]
+    found = answers(facts, last, symbols)
+    right = found == facts[:, -1, 2:]
+    if trust_commute:
+        right[:, 1] = found[:, 1] != UNKNOWN
     return right.byte().argmax(dim=-1).where(right.any(dim=-1), UNKNOWN)
 
 

@@ -18,7 +18,7 @@ from icl_lightning.solvers.facts import FactLayout, Format, read_facts
 from icl_lightning.solvers.mechanisms import MECHANISMS, UNKNOWN, credit
 from icl_lightning.tasks.base import Score, Task
 from icl_lightning.tasks.cayley import read_table
-from icl_lightning.tasks.distributions import DISTRIBUTIONS, without_repeats
+from icl_lightning.tasks.distributions import DISTRIBUTIONS
 from icl_lightning.tasks.structures import MAX_ORDER, named_tables
 from icl_lightning.tasks.worlds import Catalogue, catalogue, draw_worlds
 
@@ -26,7 +26,10 @@ MAX_FACTS = 2000
 MAX_STRUCTURES = 256
 PAPER_GROUPS = ("C3", "C4", "C5", "C6", "C7", "C8", "C9", "C10", "D2", "D3", "D4", "D5")
 _MAX_DRAWS_FOR_ONE = 2000
-_LEAST_DRAWS = 128
+_LEAST_DRAWS = 64
+_ALL_SCORED = ("standard", "unrepeated")
+
+Distribution = Literal["standard", "unrepeated", "holdout", "copy", "commute", "identity", "cancel", "associate"]
 
 
 class AlgebraTask(Task):
@@ -38,9 +41,9 @@ class AlgebraTask(Task):
         structures: Names such as C5, D4, Q8, C4xC2 or magma8. By default, the paper's C3 to C10 and D2 to D5.
         table: A CSV file with a Cayley table, to use in place of `structures`.
         mix: The probability that one more structure joins a sequence, while there are symbols left for it.
-        distribution: Which facts are shown. In all but `standard`, only the last answer is scored.
+        distribution: Which facts are shown. In all but `standard` and `unrepeated`, only the last answer is scored.
         format: One position for each fact, or the paper's five tokens with the loss on all of them.
-        unrepeated: The share of `standard` training sequences that show every cell before they repeat one.
+        mixture: Shares of the training steps that draw from other distributions, such as `{unrepeated: 0.25}`.
         never_identity: A symbol that training never makes an identity. Validation and test do.
     """
 
@@ -54,9 +57,9 @@ class AlgebraTask(Task):
         structures: list[str] | None = None,
         table: str | None = None,
         mix: float = 0.7,
-        distribution: Literal["standard", "holdout", "copy", "commute", "identity", "cancel", "associate"] = "standard",
+        distribution: Distribution = "standard",
         format: Format = "facts",
-        unrepeated: float = 0.0,
+        mixture: dict[str, float] | None = None,
         never_identity: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -64,24 +67,22 @@ class AlgebraTask(Task):
         check_range("facts", facts, 1, MAX_FACTS)
         check_range("symbols", symbols, 2, MAX_ORDER)
         check_range("mix", mix, 0, 1)
-        check_range("unrepeated", unrepeated, 0, 1)
+        mixture = mixture or {}
+        for name, share in mixture.items():
+            check_range(f"mixture.{name}", share, 0, 1)
+        check_range("The sum of the mixture's shares", round(sum(mixture.values()), 9), 0, 1)
         if never_identity is not None:
             check_range("never_identity", never_identity, 0, symbols - 1)
         if structures is not None:
             check_range("The number of structures", len(structures), 1, MAX_STRUCTURES)
-        for name, value, choices in (
-            ("distribution", distribution, DISTRIBUTIONS),
-            ("format", format, get_args(Format)),
-        ):
-            if value not in choices:
-                raise UsageError(f"Unknown {name} '{value}'. {suggest(value, choices)}")
+        for name in (distribution, *mixture):
+            if name not in DISTRIBUTIONS:
+                raise UsageError(f"Unknown distribution '{name}'. {suggest(name, DISTRIBUTIONS)}")
+        if format not in get_args(Format):
+            raise UsageError(f"format must be facts or tokens, but is '{format}'.")
         self.facts, self.symbols, self.structures, self.table = facts, symbols, structures or PAPER_GROUPS, table
-        self.mix, self.distribution, self.unrepeated, self.never_identity = (
-            mix,
-            distribution,
-            unrepeated,
-            never_identity,
-        )
+        self.distribution: str = distribution
+        self.mix, self.mixture, self.never_identity = mix, mixture, never_identity
         self.layout = FactLayout(format, symbols)
 
     @cached_property
@@ -114,57 +115,58 @@ class AlgebraTask(Task):
         return {"facts": self.facts, "order": self.symbols}
 
     def sample(self, count: int, rng: torch.Generator, stage: dict[str, int]) -> Batch:
-        return self.rows(*self.draw(count, rng, stage))
+        return self.rows(*self.draw(count, rng, stage, self.distribution), self.distribution)
 
     def _training_batch(self, rng: torch.Generator, stage: dict[str, int]) -> Batch:
-        return self.rows(*self.draw(self.batch_size, rng, stage, training=True))
+        left = float(torch.rand((), generator=rng, device=rng.device))
+        name = next((name for name, share in self.mixture.items() if (left := left - share) < 0), self.distribution)
+        return self.rows(*self.draw(self.batch_size, rng, stage, name, self.never_identity), name)
 
     def draw(
-        self, count: int, rng: torch.Generator, stage: dict[str, int], training: bool = False
+        self,
+        count: int,
+        rng: torch.Generator,
+        stage: dict[str, int],
+        distribution: str,
+        never_identity: int | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Facts (example, fact, xyz), and the worlds (example, x, y) in which they are true."""
-        if self.distribution not in MECHANISMS:
-            return self._propose(count, rng, stage, training)
+        mix = 0.0 if distribution in ("cancel", "associate") else self.mix
+
+        def propose(count: int) -> tuple[Tensor, Tensor]:
+            worlds = draw_worlds(self._catalogue, count, mix, stage["order"], rng, never_identity)
+            cells = DISTRIBUTIONS[distribution](worlds, stage["facts"], rng)
+            products = worlds.flatten(1).gather(1, cells)
+            return torch.stack([cells // self.symbols, cells % self.symbols, products], dim=-1), worlds
+
+        if distribution not in MECHANISMS:
+            return propose(count)
         kept, found, drawn, at_once = [], 0, 0, max(count, _LEAST_DRAWS)
         while found < count:
             if drawn > _MAX_DRAWS_FOR_ONE * (found + 4):
                 raise UsageError(
-                    f"Only {found} of {drawn} sequences of {stage['facts']} facts need '{self.distribution}'. "
+                    f"Only {found} of {drawn} sequences of {stage['facts']} facts need '{distribution}'. "
                     "Show more facts, or choose structures in which that mechanism works."
                 )
-            facts, worlds = self._propose(at_once, rng, stage, training)
-            wanted = credit(facts, self.symbols) == list(MECHANISMS).index(self.distribution)
-            if self.distribution == "associate":  # A chain may hold `y x` without its giving the answer away.
+            facts, worlds = propose(at_once)
+            wanted = credit(facts, self.symbols) == list(MECHANISMS).index(distribution)
+            if distribution == "associate":  # A chain may hold a `y x` with another answer.
                 wanted &= (facts[:, :-1, :2] != facts[:, -1:, :2].flip(-1)).any(dim=-1).all(dim=-1)
             kept.append((facts[wanted], worlds[wanted]))
             found, drawn = found + int(wanted.sum()), drawn + at_once
         facts, worlds = (torch.cat(parts)[:count] for parts in zip(*kept, strict=True))
         return facts, worlds
 
-    def _propose(
-        self, count: int, rng: torch.Generator, stage: dict[str, int], training: bool
-    ) -> tuple[Tensor, Tensor]:
-        mix = 0.0 if self.distribution in ("cancel", "associate") else self.mix
-        worlds = draw_worlds(
-            self._catalogue, count, mix, stage["order"], rng, self.never_identity if training else None
-        )
-        cells = DISTRIBUTIONS[self.distribution](worlds, stage["facts"], rng)
-        if training and self.unrepeated and self.distribution == "standard":
-            chosen = torch.rand(count, 1, generator=rng, device=rng.device) < self.unrepeated
-            cells = without_repeats(worlds, stage["facts"], rng).where(chosen, cells)
-        return torch.stack(
-            [cells // self.symbols, cells % self.symbols, worlds.flatten(1).gather(1, cells)], -1
-        ), worlds
-
-    def rows(self, facts: Tensor, worlds: Tensor) -> Batch:
+    def rows(self, facts: Tensor, worlds: Tensor, distribution: str) -> Batch:
         """Facts laid out in the task's format. The latents are the worlds, flattened."""
         inputs, targets = self.layout.write(facts)
-        scored = torch.full_like(targets, self.distribution == "standard", dtype=torch.bool)
+        scored = torch.full_like(targets, distribution in _ALL_SCORED, dtype=torch.bool)
         scored[:, -1] = True
         return Batch(inputs, targets, scored, latents=worlds.flatten(1))
 
     def members(self, batch: Batch) -> Tensor:
         """Booleans (example, fact, class): the symbols of the structure that each fact is about."""
+        assert batch.latents is not None
         worlds = rearrange(batch.latents, "example (x y) -> example x y", x=self.symbols)
         facts, _ = read_facts(batch.inputs)
         rows = worlds.take_along_dim(facts[..., :1], dim=1) != UNKNOWN
@@ -179,6 +181,6 @@ class AlgebraTask(Task):
             "accuracy": Score(right[:, answers][asked].float(), facts),
             "closure": Score(closed[asked].float(), facts),
         }
-        if self.layout.format == "tokens" and self.distribution == "standard":
+        if self.layout.format == "tokens" and self.distribution in _ALL_SCORED:
             scores["structure"] = Score(right[batch.scored & (batch.targets >= self.symbols)].float())
         return scores

@@ -46,6 +46,8 @@ def read_table(path: Path) -> Tensor:
 def _grid(text: str) -> list[Line]:
     """The lines of the table itself, without titles, notes, rules, empty rows and empty columns."""
     texts = ["" if _RULE.fullmatch(line.strip()) else line.strip(" ") for line in text.split("\n")]
+    # A lone bar sets the names apart, as in a textbook.
+    texts = [line.replace("|", " ").strip(" ") if line.count("|") == 1 else line for line in texts]
     unquoted = ["".join(line.split('"')[::2]) for line in texts if line.strip() and not line.startswith("#")]
     separator = next((each for each in _SEPARATORS if 2 * sum(each in line for line in unquoted) > len(unquoted)), ",")
     reader = csv.reader(io.StringIO("\n".join(texts)), delimiter=separator, skipinitialspace=True)

@@ -11,29 +11,29 @@ from torch import Tensor
 from icl_lightning.solvers.mechanisms import UNKNOWN
 
 
-def uniform(worlds: Tensor, facts: int, rng: torch.Generator) -> Tensor:
+def _uniform(worlds: Tensor, facts: int, rng: torch.Generator) -> Tensor:
     """Any cells, with replacement."""
     return _draw(_filled(worlds), facts, rng)
 
 
-def without_repeats(worlds: Tensor, facts: int, rng: torch.Generator) -> Tensor:
+def _unrepeated(worlds: Tensor, facts: int, rng: torch.Generator) -> Tensor:
     """Every cell once, in random order, before any comes again."""
     return _each_once_first(_filled(worlds), facts, rng)
 
 
 def _without_query(worlds: Tensor, facts: int, rng: torch.Generator) -> Tensor:
-    query = uniform(worlds, 1, rng)
+    query = _uniform(worlds, 1, rng)
     return torch.cat([_draw(_filled(worlds).scatter(1, query, False), facts - 1, rng), query], dim=-1)
 
 
 def _hold_out(worlds: Tensor, facts: int, rng: torch.Generator) -> Tensor:
-    query = uniform(worlds, 1, rng)
+    query = _uniform(worlds, 1, rng)
     shown = _filled(worlds).scatter(1, _both_ways(query, worlds), False)
     return torch.cat([_draw(shown, facts - 1, rng), query], dim=-1)
 
 
 def _row_and_column(worlds: Tensor, facts: int, rng: torch.Generator) -> Tensor:
-    symbols, query = worlds.shape[-1], uniform(worlds, 1, rng)
+    symbols, query = worlds.shape[-1], _uniform(worlds, 1, rng)
     cells = torch.arange(symbols**2, device=rng.device)
     in_line = (cells // symbols == query // symbols) | (cells % symbols == query % symbols)
     return _all_shuffled(_filled(worlds) & in_line, query, facts, rng)
@@ -42,7 +42,7 @@ def _row_and_column(worlds: Tensor, facts: int, rng: torch.Generator) -> Tensor:
 def _chain(worlds: Tensor, facts: int, rng: torch.Generator) -> Tensor:
     """For random a, b, c: the facts `a b` and `b c`, then one of `(a b) c` and `a (b c)`. The other is the query."""
     symbols, products = worlds.shape[-1], worlds.flatten(1)
-    first, other = uniform(worlds, 2, rng).split(1, dim=-1)
+    first, other = _uniform(worlds, 2, rng).split(1, dim=-1)
     a, b, c = first // symbols, first % symbols, other % symbols
     second = b * symbols + c
     ends = torch.cat([products.gather(1, first) * symbols + c, a * symbols + products.gather(1, second)], dim=-1)
@@ -53,9 +53,10 @@ def _chain(worlds: Tensor, facts: int, rng: torch.Generator) -> Tensor:
 
 
 DISTRIBUTIONS: dict[str, Callable[[Tensor, int, torch.Generator], Tensor]] = {
-    "standard": uniform,
+    "standard": _uniform,
+    "unrepeated": _unrepeated,
     "holdout": _hold_out,
-    "copy": uniform,
+    "copy": _uniform,
     "commute": _without_query,
     "identity": _hold_out,
     "cancel": _row_and_column,
@@ -74,10 +75,9 @@ def _both_ways(cell: Tensor, worlds: Tensor) -> Tensor:
 
 
 def _draw(allowed: Tensor, count: int, rng: torch.Generator) -> Tensor:
-    # The allowed cells come first in this order. It is several times faster than torch.multinomial.
-    order = allowed.byte().argsort(dim=-1, descending=True, stable=True)
+    totals = allowed.cumsum(dim=-1)  # Several times faster than torch.multinomial.
     picks = torch.randint(2**40, (len(allowed), count), generator=rng, device=rng.device)
-    return order.gather(1, picks % allowed.sum(dim=-1, keepdim=True).clamp(min=1))
+    return torch.searchsorted(totals, picks % totals[:, -1:].clamp(min=1) + 1).clamp(max=allowed.shape[1] - 1)
 
 
 def _each_once_first(allowed: Tensor, count: int, rng: torch.Generator) -> Tensor:

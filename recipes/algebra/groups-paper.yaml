@@ -1,0 +1,45 @@
+extends: algebra/groups
+description: Todd et al.'s transformer on five tokens a fact, with the published settings
+cost: 8 exaFLOP, for GPUs (not run)
+
+data:
+  init_args:
+    facts: 200
+    format: tokens
+    mixture: null
+    never_identity: 0
+    batch_size: 128
+
+model:
+  init_args:
+    width: 1024
+    heads: 8
+    mlp_ratio: 4
+    norm: layer
+    init_std: 0.02
+    tokens: plain
+    positions: icl_lightning.RotaryPositions
+    optimizer:
+      class_path: icl_lightning.AdamW
+      init_args: {lr: 1e-5}
+    schedule:
+      class_path: icl_lightning.RateSchedule
+      init_args: {warmup_steps: 1000, decay: cosine}
+
+trainer:
+  max_steps: 200_000
+  gradient_clip_val: null
+  val_check_interval: 2000
+
+checkpoints:
+  every: 2000
+
+evaluate:
+  standard: {track: [structure]}
+
+expect:
+  - {evaluation: copy, metric: accuracy, x: 200, at_least: 0.995, source: "published: Todd et al. 2025"}
+  - {evaluation: commute, metric: accuracy, x: 200, at_least: 0.985, source: "published: Todd et al. 2025"}
+  - {evaluation: identity, metric: accuracy, x: 200, at_least: 0.995, source: "published: Todd et al. 2025"}
+  - {evaluation: cancel, metric: accuracy, x: 200, at_least: 0.965, source: "published: Todd et al. 2025"}
+  - {evaluation: associate, metric: accuracy, x: 200, at_least: 0.595, source: "published: Todd et al. 2025"}
