@@ -104,7 +104,7 @@ def test_the_identity_solver_follows_a_planted_fact_about_the_query_and_no_other
 
 def test_the_learned_subspace_is_the_wired_one_and_a_random_one_does_little(wired):
     wired.backbone.blocks[1].attention.out.weight.zero_()
-    task = icl.AlgebraTask(**SMALL, distribution="copy", batch_size=64)
+    task = icl.AlgebraTask(**SMALL, distribution="copy", batch_size=32)
     pairs = [(task.batch("train", 2 * step), task.batch("train", 2 * step + 1)) for step in range(12)]
     learned, random = (learn_subspace(wired, "0.state", pairs[1:] * n, 6, lr=lr) for n, lr in ((6, 0.05), (1, 0)))
     assert_close(learned.T @ learned, torch.eye(6))

@@ -13,12 +13,29 @@ from icl_lightning.runs.folder import RunFolder
 from icl_lightning.runs.tracking import tracked_rows
 
 SHORT = """
-data: {class_path: AlgebraTask, facts: 16, symbols: 6, structures: [C3, C5], batch_size: 32, validation_examples: 64}
-model: {class_path: Transformer, layers: 2, width: 32, heads: 2, positions: NoPositions, optimizer: {adam_lr: 0.02}}
-trainer: {max_steps: 200, precision: 32-true, limit_val_batches: 0}
+data: {class_path: AlgebraTask, facts: 24, symbols: 6, structures: [C3, C5], batch_size: 16, validation_examples: 32}
+model:
+  class_path: Transformer
+  init_args: {layers: 2, width: 32, heads: 2, init_std: 0.2, positions: NoPositions}
+model.optimizer: {lr: 0.02, adam_lr: 0.01}
+model.schedule: {warmup_steps: 5, decay_share: 0.3}
+trainer: {max_steps: 150, precision: 32-true, limit_val_batches: 0}
 evaluate:
   copy: {examples: 128, data: {distribution: copy}, track: [accuracy]}
 """
+
+
+@pytest.fixture(autouse=True)
+def quick_figures(monkeypatch):
+    """A figure is drawn once, and small."""
+    for module in ("figures", "inside_figures"):
+        monkeypatch.setattr(f"icl_lightning.analysis.{module}.save_figure", save_small)
+
+
+def save_small(figure, folder, name):
+    folder.mkdir(exist_ok=True)
+    figure.set_layout_engine("none")
+    figure.savefig(folder / f"{name}.png", dpi=20)
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +50,9 @@ def results(folder):
 
 
 def test_copying_is_learned_and_its_rise_is_tracked_and_marked(icl, run):
-    assert results(run)["copy", "model", "accuracy", 16] > 0.9
+    assert results(run)["copy", "model", "accuracy", 24] > 0.9
     rows = tracked_rows(RunFolder(run))
-    assert [row.x for row in rows[:3] + rows[-2:]] == [1, 2, 3, 158, 200] and rows[0].value < 0.5 < rows[-1].value
+    assert [row.x for row in rows[:3] + rows[-2:]] == [1, 2, 3, 126, 150] and rows[0].value < 0.5 < rows[-1].value
     printed = icl("analyze", "phases", run, "--out=phases").out
     assert f" {appearances(rows)['copy', 'accuracy'].x} " in printed and Path("phases/figures/phases.png").exists()
 
@@ -47,7 +64,7 @@ def test_a_skill_appears_once_it_stays_past_halfway():
 
 
 def test_tracking_changes_no_weight_and_refuses_what_it_cannot_do(icl, tiny_run):
-    flags = ["--recipe=tiny.yaml", "--evaluate.standard.track=[error]"]
+    flags = ["--recipe=tiny.yaml", "--evaluate.standard.track=[error]", "--evaluate.standard.solvers.least_squares=null"]
     icl("fit", *flags, "--out=run")
     assert_same_weights("run", tiny_run)
     last = dict(line.split(",12,") for line in icl("export", "curves", "run").out.splitlines() if ",12," in line)
@@ -70,7 +87,7 @@ def test_the_trained_models_best_head_copies_better_than_a_random_one(icl, run):
         (["identity", "--examples=16"], ("planted", "other symbol", "follows", 4)),
         (["closure", "--examples=16", "--steps=2"], ("subspace", "random", "whole_group", 1)),
         (["coverage", "--facts=4", "--examples=8"], ("holdout", "model", "auc", None)),
-        (["attention", "--layer=1"], ("last token", "head 1.1", "weight", 15)),
+        (["attention", "--layer=1"], ("last token", "head 1.1", "weight", 23)),
     ],
 )
 def test_an_analysis_writes_its_rows_and_its_figure(icl, run, arguments, row):
@@ -84,5 +101,5 @@ def test_a_users_table_is_named_for_its_axioms_and_scored(icl, run):
     Path("game.csv").write_text(Path("game.csv").read_text() + "scissors;rock;scissors;scissors\n")
     assert "a magma of 3 elements" in icl("analyze", "table", run, "game.csv", "--examples=64", "--out=game").out
     found = results("game")
-    assert found["standard", "model", "accuracy", 16] > 0.7 and "game.csv" in Path("game/recipe.yaml").read_text()
+    assert found["standard", "model", "accuracy", 24] > 0.7 and "game.csv" in Path("game/recipe.yaml").read_text()
     assert load_run(run).task.table is None

@@ -137,8 +137,7 @@ def test_the_mixture_the_curriculum_and_never_identity_touch_training_alone():
         ({"structures": []}, "number of structures"),
         ({"distribution": "hold-out"}, "'holdout'"),
         ({"mixture": {"copy": 0.6, "cancel": 0.6}}, "sum"),
-        ({"distribution": "associate", "facts": 2}, "Show more facts"),
-        ({"distribution": "copy", "facts": 1}, "Show more facts"),
+        ({"distribution": "associate", "facts": 1, "symbols": 4, "structures": ["C3"]}, "Show more facts"),
         ({"table": "absent.csv"}, "no such file"),
     ],
 )
