@@ -1,0 +1,159 @@
+"""Layers of softmax attention and ReLUs, and two ways to evaluate the same weights.
+
+The state is (program, column, row). Its columns fall into groups, and each head or ReLU unit works for one group.
+`dense` spells the weights out as those of a plain transformer, where huge scores and biases keep the other groups out.
+The fast path skips what those would silence, and the rows that a matrix ignores, so it is linear in the columns.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from einops import einsum, rearrange, repeat
+from torch import Tensor, nn
+
+SINK = "sink"
+"""The column that holds zeros. Every head may attend to it, and so do nothing."""
+
+_SILENCE = 1e30
+
+Groups = Mapping[str, Tensor]
+
+
+class Heads(NamedTuple):
+    """Plain attention heads: four matrices (head, feature, row)."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    output: Tensor
+
+    def attention(self, state: Tensor) -> Tensor:
+        queries, keys = (einsum(state, each, "p column row, head f row -> p head column f") for each in self[:2])
+        return (queries @ keys.mT).softmax(dim=-1)
+
+    def __call__(self, state: Tensor) -> Tensor:
+        values = einsum(state, self.value, "p column row, head f row -> p head column f")
+        return einsum(self.attention(state) @ values, self.output, "p head column f, head f row -> p column row")
+
+
+class DenseLayer(NamedTuple):
+    """A plain transformer layer, without normalisation. `hidden` and `output` are (unit, row)."""
+
+    heads: list[Heads]
+    hidden: Tensor
+    output: Tensor
+
+    def __call__(self, state: Tensor) -> Tensor:
+        state = state + sum(heads(state) for heads in self.heads)
+        return state + (state @ self.hidden.T).relu() @ self.output
+
+
+class _Matrix(nn.Module):
+    """A matrix (feature, row), stored without most of the rows on which it is zero."""
+
+    weight: Tensor
+
+    def __init__(self, matrix: Tensor) -> None:
+        super().__init__()
+        used = matrix.any(dim=0).nonzero().flatten()
+        first, last = (int(used[0]), int(used[-1])) if len(used) else (0, 0)
+        # A slice needs no copy, which is worth some zeros.
+        self.rows = slice(first, last + 1) if last - first < 32 + 2 * len(used) else used
+        self.register_buffer("weight", matrix[:, self.rows].clone())
+
+    def read(self, columns: Tensor) -> Tensor:
+        """From (program, column, row) to (program * column, feature)."""
+        return nn.functional.linear(columns[..., self.rows].flatten(0, 1), self.weight)
+
+    def write(self, features: Tensor, columns: Tensor) -> None:
+        """Add (program * column, feature) to the columns."""
+        columns[..., self.rows] += (features @ self.weight).view(*columns.shape[:2], -1)
+
+    def whole(self, width: int) -> Tensor:
+        matrix = self.weight.new_zeros(len(self.weight), width)
+        matrix[:, self.rows] = self.weight
+        return matrix
+
+
+class Attention(nn.Module):
+    """Heads through which the columns of `group` look at those of `source`, and at the sink.
+
+    The heads share `key` and `value`. `query` is (head, feature, row), and its last feature is the sink's score.
+    """
+
+    def __init__(self, group: str, source: str, query: Tensor, key: Tensor, value: Tensor, output: Tensor) -> None:
+        super().__init__()
+        self.group, self.source, self.heads = group, source, len(query)
+        self.query, self.output = _Matrix(query.flatten(0, 1)), _Matrix(output.flatten(0, 1))
+        self.key, self.value = _Matrix(key), _Matrix(value)
+
+    def attention(self, groups: Groups) -> Tensor:
+        """(program, query column * head, key column), where the last key is the sink."""
+        asking, source = groups[self.group], groups[self.source]
+        queries = self.query.read(asking).view(asking.shape[0], asking.shape[1] * self.heads, -1)
+        keys = self.key.read(source).view(*source.shape[:2], -1)
+        if keys.shape[1] >= queries.shape[1]:
+            return torch.cat([queries[..., :-1].bmm(keys.mT), queries[..., -1:]], dim=2).softmax(dim=2)
+        # The same, transposed: torch's softmax is slow along a short last axis.
+        return torch.cat([keys.bmm(queries.mT[:, :-1]), queries.mT[:, -1:]], dim=1).softmax(dim=1).mT
+
+    def features(self, groups: Groups) -> Tensor:
+        source = groups[self.source]
+        values = self.value.read(source).view(*source.shape[:2], -1)
+        return self.attention(groups)[..., :-1].bmm(values).view(-1, self.heads * values.shape[2])
+
+    def dense(self, marks: Groups) -> Heads:
+        width = marks[SINK].shape[1]
+        query, output = (
+            rearrange(each.whole(width), "(head f) row -> head f row", head=self.heads)
+            for each in (self.query, self.output)
+        )
+        # Other groups' queries go to the sink, and no query goes to other groups' keys.
+        gates = torch.cat([_outside(marks, self.group), marks[self.group]])
+        silence = _SILENCE * torch.cat([marks[SINK], -_outside(marks, self.source, SINK)])
+        key = torch.cat([self.key.whole(width), marks[SINK], silence])
+        gates, key, value = (repeat(each, "f row -> head f row", head=self.heads) for each in (gates, key, self.value.whole(width)))
+        return Heads(torch.cat([query, gates], dim=1), key, value, output)
+
+
+class Relus(nn.Module):
+    """ReLU units that work on the columns of `group`."""
+
+    def __init__(self, group: str, hidden: Tensor, output: Tensor) -> None:
+        super().__init__()
+        self.group, self.hidden, self.output = group, _Matrix(hidden), _Matrix(output)
+
+    def features(self, groups: Groups) -> Tensor:
+        return self.hidden.read(groups[self.group]).relu_()
+
+    def dense(self, marks: Groups) -> tuple[Tensor, Tensor]:
+        width = marks[SINK].shape[1]
+        return self.hidden.whole(width) - _SILENCE * _outside(marks, self.group), self.output.whole(width)
+
+
+class Layer(nn.Module):
+    """Attention, then one hidden layer of ReLUs. Each adds to the state."""
+
+    def __init__(self, name: str, attention: list[Attention], relus: list[Relus]) -> None:
+        super().__init__()
+        self.name, self.attention, self.relus = name, attention, relus
+        self.parts = nn.ModuleList([*attention, *relus])
+
+    def update(self, groups: Groups) -> None:
+        """The fast path, in place on each group's columns."""
+        for parts in (self.attention, self.relus):
+            features = [part.features(groups) for part in parts]
+            for part, each in zip(parts, features, strict=True):
+                part.output.write(each, groups[part.group])
+
+    def dense(self, marks: Groups) -> DenseLayer:
+        """The plain weights. `marks` holds, for each group, the row (1, row) that is 1 in its columns."""
+        none = marks[SINK][:0]
+        hidden, output = zip((none, none), *(each.dense(marks) for each in self.relus), strict=True)
+        return DenseLayer([each.dense(marks) for each in self.attention], torch.cat(hidden), torch.cat(output))
+
+
+def _outside(marks: Groups, *groups: str) -> Tensor:
+    # Not `1 - inside`: the two huge terms would cancel, and take the digits of the other terms with them.
+    return sum((mark for group, mark in marks.items() if group not in groups), torch.zeros_like(marks[SINK]))

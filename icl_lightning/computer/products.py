@@ -1,0 +1,87 @@
+"""Products by linearised softmax.
+
+Beside a sink that scores C, a key that scores `c x` gets the weight `e^-C (1 + c x + (c x)^2 / 2 + ...)`. One head gives
+x with an error of `c x^2 / 2`. The difference of two, at +c and -c, cancels the even terms and leaves `c^2 x^3 / 6`.
+"""
+
+import math
+
+import torch
+from einops import einsum, rearrange
+from torch import Tensor
+
+from icl_lightning.computer.blocks import Area, FunctionBlock, Shape, others
+from icl_lightning.computer.wiring import BIG
+from icl_lightning.errors import UsageError, check_range
+
+
+class MatrixProduct(FunctionBlock):
+    """`a^T b`, by linearised softmax. Results past `0.01 / scale` raise the fault flag.
+
+    Args:
+        scale: The factor c on the scores.
+        sink: The sink's score C.
+        heads: 2 for a head at +c and one at -c, or 1.
+    """
+
+    operands = 2
+
+    def __init__(self, *, scale: float = 1e-6, sink: float = 30.0, heads: int = 2) -> None:
+        check_range("scale", scale, 1e-14, 1)
+        check_range("sink", sink, 0, 60)
+        check_range("heads", heads, 1, 2)
+        self.scale, self.sink, self.signs = scale, sink, (1, -1)[:heads]
+        self.largest = 0.01 / scale
+        self.limits = f"its results must be at most {self.largest:g} in size"
+
+    def wire(self, area: Area) -> None:
+        # Lane j asks with column j of b. Lane i answers with column i of a, and its weight lands in row i.
+        self._linearise(area, area.b[None], area.a, area.lane, area.out[None])
+
+    def shape(self, *operands: Shape) -> Shape:
+        (rows, columns), (other_rows, other_columns) = operands
+        if rows != other_rows:
+            raise UsageError("it is a^T b, so both need the same number of rows.")
+        return columns, other_columns
+
+    def _linearise(
+        self, area: Area, query: Tensor, key: Tensor, value: Tensor, into: Tensor, lanes: Tensor | None = None
+    ) -> None:
+        """`into += sum (query . key) value` for each stacked query, over the one-hot `lanes`, or else over all."""
+        query = torch.cat([sign * self.scale * query for sign in self.signs])
+        if lanes is not None:
+            query = torch.cat([query, lanes.expand(len(query), -1, -1)], dim=1)
+            key = torch.cat([key, -BIG * others(area.lane)])
+        gain = math.exp(self.sink) / (self.scale * len(self.signs))
+        into = torch.cat([sign * gain * into for sign in self.signs])
+        area.layer(0).attend(query=query, key=key, sink=self.sink * area.one, value=value, into=into)
+        if len(self.signs) == 1:
+            area.layer(0).relu(area.one, into=-area.out / self.scale)
+        area.require(1, area.out, -self.largest, self.largest)
+
+
+class EntrywiseProduct(MatrixProduct):
+    """`a * b`, entry by entry. There are heads for each row, and a lane attends only to itself."""
+
+    shape = FunctionBlock.shape
+
+    def wire(self, area: Area) -> None:
+        one_row_each = einsum(torch.eye(area.size, dtype=area.a.dtype), area.a, "head f, head row -> head f row")
+        self._linearise(area, one_row_each, area.b, area.one, _heads(area.out), lanes=area.lane)
+
+
+class ScalarProduct(MatrixProduct):
+    """`a * b` for a scalar b, which is in lane 0."""
+
+    def wire(self, area: Area) -> None:
+        first_lane = torch.cat([area.one, 0 * area.lane[1:]])
+        self._linearise(area, _heads(area.a), area.b[:1], area.one, _heads(area.out), lanes=first_lane)
+
+    def shape(self, *operands: Shape) -> Shape:
+        if operands[1] != (1, 1):
+            raise UsageError("the second must be a scalar.")
+        return operands[0]
+
+
+def _heads(field: Tensor) -> Tensor:
+    return rearrange(field, "head row -> head 1 row")
