@@ -15,6 +15,7 @@ from icl_lightning.errors import RunFailed, UsageError
 from icl_lightning.files import write_atomically
 from icl_lightning.runs import catalog
 
+from .computer import compute
 from .printing import installed_command, print_outcome, print_table, print_verdicts, quoted, say
 
 app = typer.Typer(
@@ -186,6 +187,9 @@ def export(
         sys.stdout.writelines(lines)
     else:
         write_atomically(out, (line.encode() for line in lines))
+
+
+app.command()(compute)
 
 
 def _quieten_lightning() -> None:

@@ -10,6 +10,13 @@ from typing import Any
 _EXPORTS = {
     "analysis.evaluation": ["evaluate"],
     "analysis.leaks": ["check_no_leak"],
+    "computer.blocks": ["FunctionBlock"],
+    "computer.catalog": ["load_program"],
+    "computer.fleq": ["FleqMachine"],
+    "computer.products": ["MatrixProduct"],
+    "computer.sigmoids": ["SigmoidSum"],
+    "computer.solver": ["WiredSGD"],
+    "computer.subleq": ["SubleqMachine"],
     "contracts": ["Batch", "Predictor", "Spec"],
     "errors": ["RunFailed", "UsageError"],
     "layers.halting": [

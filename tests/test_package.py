@@ -14,7 +14,7 @@ FLOORS = [
     ["errors"],
     ["contracts", "files", "hardware"],
     ["layers", "solvers"],
-    ["tasks", "models"],
+    ["tasks", "models", "computer"],
     ["analysis"],
     ["runs"],
     ["cli"],

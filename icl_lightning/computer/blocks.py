@@ -15,8 +15,8 @@ from icl_lightning.errors import UsageError, check_range
 Shape = tuple[int, int]
 
 BLOCK_LAYERS = [f"block {number}" for number in range(1, 5)]
-ENTRIES = "entries"
-"""Further columns, one for each entry of an operand."""
+ENTRIES, ANCHOR = "entries", "anchor"
+"""Groups that have columns only if a block asks: one for each entry of an operand, and one to be a sigmoid's key."""
 
 
 class Area:
@@ -30,7 +30,9 @@ class Area:
         size: The most rows and columns of an operand.
     """
 
-    def __init__(self, wiring: Wiring, name: str, rows: int, temperature: float, shared: dict[str, Tensor], idle: Tensor) -> None:
+    def __init__(
+        self, wiring: Wiring, name: str, rows: int, temperature: float, shared: dict[str, Tensor], idle: Tensor
+    ) -> None:
         self._wiring, self._name, self._temperature, self._idle = wiring, name, temperature, idle
         self._unused, self._fault, self._row = shared["unused"], shared["fault"], shared["row"]
         self.one, self.lane, self.size = wiring.one, shared["lane"], len(shared["lane"])
@@ -38,7 +40,7 @@ class Area:
 
     def field(self, rows: int, group: str = SCRATCHPAD) -> Tensor:
         """More rows, which are zero at the start of each step."""
-        return self._wiring.field(f"{self._name} {self._wiring.width}", rows, group)
+        return self._wiring.field(f"{self._name}: {self._wiring.width}", rows, group)
 
     def layer(self, index: int, group: str = SCRATCHPAD) -> Site:
         """One of the block's layers, from 0 to 3."""
@@ -49,14 +51,21 @@ class Area:
         """Raise the fault flag in a layer if `x` is outside a range, at an entry that the result has."""
         ignored = BIG * (self._unused + self._idle)
         low, high = low - 1e-3 * abs(low), high + 1e-3 * abs(high)  # So that noise does not fail the bounds themselves.
-        self.layer(index).relu(torch.cat([low * self.one - x - ignored, x - high * self.one - ignored]), into=self._fault)
+        self.layer(index).relu(
+            torch.cat([low * self.one - x - ignored, x - high * self.one - ignored]), into=self._fault
+        )
 
     def _spread(self) -> Tensor:
         """In layer 0, give entry (i, j) of `a` a column of its own. Return the field that holds it."""
-        if ENTRIES not in self._wiring.columns:
-            self._wiring.group(ENTRIES, self.size**2)
+        self._wiring.columns[ENTRIES] = self.size**2
         site, column, entry = self.layer(0, ENTRIES), self.field(self.size, ENTRIES), self.field(1, ENTRIES)
-        site.attend(query=2 * self._temperature * self.lane, key=self.lane, sink=self._temperature * self.one, value=self.a, into=column)
+        site.attend(
+            query=2 * self._temperature * self.lane,
+            key=self.lane,
+            sink=self._temperature * self.one,
+            value=self.a,
+            into=column,
+        )
         site.add(column, into=entry, unless=others(self._row))
         return entry
 

@@ -11,16 +11,33 @@ import torch
 from einops import rearrange, repeat
 from torch import Tensor
 
-from icl_lightning.computer.blocks import BLOCK_LAYERS, ENTRIES, Add, Area, Copy, FunctionBlock, Pointers, Transpose, others
+from icl_lightning.computer.blocks import (
+    ANCHOR,
+    BLOCK_LAYERS,
+    ENTRIES,
+    Add,
+    Area,
+    Copy,
+    FunctionBlock,
+    Pointers,
+    Transpose,
+    others,
+)
 from icl_lightning.computer.fleq_language import FleqProgram
 from icl_lightning.computer.limits import (
-    DEFAULT_LARGEST, MAX_COLUMNS, MAX_LARGEST, MAX_SIZE, MAX_VALUE, MIN_LARGEST, MIN_SIZE,
+    DEFAULT_LARGEST,
+    MAX_COLUMNS,
+    MAX_LARGEST,
+    MAX_SIZE,
+    MAX_VALUE,
+    MIN_LARGEST,
+    MIN_SIZE,
 )
 from icl_lightning.computer.linking import FAIL, NOTHING, POINTERS, Layout
-from icl_lightning.computer.machine import Loaded, Machine
+from icl_lightning.computer.machine import TEMPERATURE, Loaded, Machine
 from icl_lightning.computer.products import EntrywiseProduct, MatrixProduct, ScalarProduct
 from icl_lightning.computer.sigmoids import Sigmoid, SigmoidSum
-from icl_lightning.computer.text import NAME
+from icl_lightning.computer.text import NAME, number_text
 from icl_lightning.computer.wiring import BIG, MEMORY, SCRATCHPAD, Wiring, from_bits, to_bits
 from icl_lightning.errors import UsageError, check_range
 
@@ -49,6 +66,8 @@ def _wire(size: int, blocks: Mapping[str, FunctionBlock], temperature: float) ->
     """Bits that memory stores are 0 or 1, so that a column without them may hold zeros. Other bits are +1 or -1."""
     bits, functions = _ADDRESS_BITS, len(blocks) + 1
     wiring = Wiring(capacity=20 * bits + (8 * size + 8) * functions, scratchpad=size)
+    wiring.group(ENTRIES, 0)
+    wiring.group(ANCHOR, 0)
     one, field = wiring.one, wiring.field
     address, lane, live, value = field("address", bits), field("lane", size), field("live", size), field("value", size)
     pointer, stored = field("pointer", bits), [field("flag", bits), field("target", bits), field("function", functions)]
@@ -61,7 +80,10 @@ def _wire(size: int, blocks: Mapping[str, FunctionBlock], temperature: float) ->
     a, b, c, flag, target = (temporary(name, bits) for name in ("a", "b", "c", "flag address", "target address"))
     chosen, found, unused = temporary("chosen", functions), temporary("found", 1), temporary("unused", size)
     mem_a, mem_b, mem_c, result = (temporary(name, size + bits) for name in ("mem[a]", "mem[b]", "mem[c]", "result"))
-    has, mem_flag, positive, jump = temporary("has", size), *(temporary(name, 1) for name in ("mem[flag]", "positive", "jump"))
+    has, mem_flag, positive, jump = (
+        temporary("has", size),
+        *(temporary(name, 1) for name in ("mem[flag]", "positive", "jump")),
+    )
     following = temporary("pc + 1", bits)
 
     # A column scores `temperature * (bits + 2)` if its address and lane match, and at least twice the temperature less.
@@ -100,7 +122,11 @@ def _wire(size: int, blocks: Mapping[str, FunctionBlock], temperature: float) ->
         wiring.site("select").add(area.out, into=result[part], unless=masked)
 
     wiring.site("write", MEMORY).attend(
-        query=query(address), key=torch.cat([2 * c - one, lane]), sink=no_match, value=result - mem_c, into=torch.cat([value, pointer])
+        query=query(address),
+        key=torch.cat([2 * c - one, lane]),
+        sink=no_match,
+        value=result - mem_c,
+        into=torch.cat([value, pointer]),
     )
     wiring.site("write").relu(torch.cat([result[:size], -result[:size]]) - MAX_VALUE * one, into=too_large)
     wiring.site("write").sum_bits((pc + one) / 2, 1, into=following)
@@ -134,7 +160,7 @@ class FleqMachine(Machine):
         size: int = 8,
         blocks: Mapping[str, FunctionBlock | None] | None = None,
         largest: float = DEFAULT_LARGEST,
-        temperature: float = 50.0,
+        temperature: float = TEMPERATURE,
         dense: bool = False,
     ) -> None:
         check_range("size", size, MIN_SIZE, MAX_SIZE)
@@ -145,7 +171,7 @@ class FleqMachine(Machine):
                 raise UsageError(f"blocks maps names such as 'tanh' to instances of FunctionBlock, unlike at {name!r}.")
         every = {**standard_blocks(largest), **(blocks or {}), POINTERS: Pointers()}
         kept = {name: block for name, block in every.items() if block is not None}
-        super().__init__(_wire(size, kept, temperature), dense)
+        super().__init__(_wire(size, kept, temperature), torch.float64, dense)
         self.size, self.blocks = size, kept
 
     def _load(self, program: Any) -> Loaded:
@@ -174,13 +200,17 @@ class _Linked(Loaded):
         fields = [(pointer, each.flag, each.target) for each in layout.code.values() for pointer in each.pointers]
         for name, numbers in zip(("pointer", "flag", "target"), torch.tensor(fields).T, strict=True):
             code[:, rows[name]] = to_bits(numbers, _ADDRESS_BITS) > 0
-        code[::3, rows["function"]] = torch.eye(len(functions))[[functions.index(each.function) for each in layout.code.values()]]
+        code[::3, rows["function"]] = torch.eye(len(functions))[
+            [functions.index(each.function) for each in layout.code.values()]
+        ]
 
         cells = memory.numpy()
         for name, (_, values) in layout.variables.items():
             count, height, width = values.shape
             places += [(layout.addresses[name] + index, lane) for index in range(count) for lane in range(width)]
-            cells[layout.spans[name], rows["value"]][:, :height] = rearrange(values, "count row lane -> (count lane) row")
+            cells[layout.spans[name], rows["value"]][:, :height] = rearrange(
+                values, "count row lane -> (count lane) row"
+            )
             cells[layout.spans[name], rows["live"]][:, :height] = 1
         addresses, lanes = torch.tensor(places).T
         memory[:, rows["address"]], memory[:, rows["lane"]] = to_bits(addresses, _ADDRESS_BITS), one_hot[lanes]
@@ -222,12 +252,15 @@ class _Linked(Loaded):
         c_column = before[self.machine.columns[MEMORY]][3 * list(self.layout.code).index(pc) + 2]
         index = int(from_bits(c_column[self.machine.rows["pointer"]] - 0.5)) - self.layout.addresses[name]
         rows = self._values(name, after)[index]
-        numbers = "; ".join(" ".join(f"{x:.6g}" for x in row) for row in (rows.T if rows.shape[1] == 1 else rows))
+        numbers = "; ".join(" ".join(map(number_text, row)) for row in (rows.T if rows.shape[1] == 1 else rows))
         return f"{said}: {f'{name}[{index}]' if variable.is_list else name} = {numbers}"
 
     def label_columns(self, visited: set[int]) -> list[tuple[str, bool]]:
         lines = {pc: f"line {each.line}" for pc, each in enumerate(self.program.instructions)}
         labels = [(label, True) for pc in self.layout.code for label in (lines.get(pc, ""), "", "")]
         for name, span in self.layout.spans.items():
-            labels += [(name if column == span.start and name != NOTHING else "", False) for column in range(span.start, span.stop)]
+            labels += [
+                (name if column == span.start and name != NOTHING else "", False)
+                for column in range(span.start, span.stop)
+            ]
         return labels

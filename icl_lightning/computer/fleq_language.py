@@ -1,12 +1,12 @@
 """FLEQ programs as text: data, then instructions `c = f a b`, each of which may end in a jump.
 
-    vectors xs = 1 2; 3 4; 5 6
-    vector total[xs.rows] = zeros
-    scalar left = xs.count
-    next: total = add total xs    # A list stands for its first element...
-          advance next.b          # ...until its address in that instruction is moved on.
-          left = subtract left 1  if left <= 0 goto halt
-          goto next
+vectors xs = 1 2; 3 4; 5 6
+vector total[xs.rows] = zeros
+scalar left = xs.count
+next: total = add total xs    # A list stands for its first element...
+      advance next.b          # ...until its address in that instruction is moved on.
+      left = subtract left 1  if left <= 0 goto halt
+      goto next
 """
 
 import random
@@ -153,7 +153,9 @@ def _words(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
 
-def _declare(variables: dict[str, Variable], data: Mapping[str, Any], kind: str, name: str, sizes: str | None, text: str) -> Variable:
+def _declare(
+    variables: dict[str, Variable], data: Mapping[str, Any], kind: str, name: str, sizes: str | None, text: str
+) -> Variable:
     kind, text = kind.lower(), text.strip()
     if name in variables:
         raise UsageError(f"{brief(name)} is already declared.")

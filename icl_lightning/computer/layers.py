@@ -18,6 +18,7 @@ SINK = "sink"
 _SILENCE = 1e30
 
 Groups = Mapping[str, Tensor]
+"""Each group's columns, as (program * column, row). The rows after the last that it uses are left off."""
 
 
 class Heads(NamedTuple):
@@ -60,15 +61,19 @@ class _Matrix(nn.Module):
         first, last = (int(used[0]), int(used[-1])) if len(used) else (0, 0)
         # A slice needs no copy, which is worth some zeros.
         self.rows = slice(first, last + 1) if last - first < 32 + 2 * len(used) else used
+        self.end = last + 1
         self.register_buffer("weight", matrix[:, self.rows].clone())
 
     def read(self, columns: Tensor) -> Tensor:
-        """From (program, column, row) to (program * column, feature)."""
-        return nn.functional.linear(columns[..., self.rows].flatten(0, 1), self.weight)
+        """From (column, row) to (column, feature)."""
+        return nn.functional.linear(columns[:, self.rows], self.weight)
 
     def write(self, features: Tensor, columns: Tensor) -> None:
-        """Add (program * column, feature) to the columns."""
-        columns[..., self.rows] += (features @ self.weight).view(*columns.shape[:2], -1)
+        """Add (column, feature) to the columns."""
+        if isinstance(self.rows, slice):
+            columns[:, self.rows].addmm_(features, self.weight)
+        else:
+            columns[:, self.rows] += features @ self.weight
 
     def whole(self, width: int) -> Tensor:
         matrix = self.weight.new_zeros(len(self.weight), width)
@@ -88,22 +93,26 @@ class Attention(nn.Module):
         self.query, self.output = _Matrix(query.flatten(0, 1)), _Matrix(output.flatten(0, 1))
         self.key, self.value = _Matrix(key), _Matrix(value)
 
-    def attention(self, groups: Groups) -> Tensor:
+    def attention(self, groups: Groups, programs: int) -> Tensor:
         """(program, query column * head, key column), where the last key is the sink."""
-        asking, source = groups[self.group], groups[self.source]
-        queries = self.query.read(asking).view(asking.shape[0], asking.shape[1] * self.heads, -1)
-        keys = self.key.read(source).view(*source.shape[:2], -1)
+        keys = self.key.read(groups[self.source])
+        queries = self.query.read(groups[self.group]).view(programs, -1, keys.shape[1] + 1)
+        queries, sink = queries.split_with_sizes([keys.shape[1], 1], dim=2)
+        keys = keys.view(programs, -1, keys.shape[1])
         if keys.shape[1] >= queries.shape[1]:
-            return torch.cat([queries[..., :-1].bmm(keys.mT), queries[..., -1:]], dim=2).softmax(dim=2)
+            return torch.cat([queries.bmm(keys.mT), sink], dim=2).softmax(dim=2)
         # The same, transposed: torch's softmax is slow along a short last axis.
-        return torch.cat([keys.bmm(queries.mT[:, :-1]), queries.mT[:, -1:]], dim=1).softmax(dim=1).mT
+        return torch.cat([keys.bmm(queries.mT), sink.mT], dim=1).softmax(dim=1).mT
 
-    def features(self, groups: Groups) -> Tensor:
-        source = groups[self.source]
-        values = self.value.read(source).view(*source.shape[:2], -1)
-        return self.attention(groups)[..., :-1].bmm(values).view(-1, self.heads * values.shape[2])
+    def features(self, groups: Groups, programs: int) -> Tensor:
+        values = self.value.read(groups[self.source])
+        mixed = self.attention(groups, programs)[..., :-1].bmm(values.view(programs, -1, values.shape[1]))
+        return mixed.view(-1, self.heads * values.shape[1])
 
-    def dense(self, marks: Groups) -> Heads:
+    def matrices(self) -> list[tuple[str, _Matrix]]:
+        return [(self.group, self.query), (self.source, self.key), (self.source, self.value), (self.group, self.output)]
+
+    def dense(self, marks: Mapping[str, Tensor]) -> Heads:
         width = marks[SINK].shape[1]
         query, output = (
             rearrange(each.whole(width), "(head f) row -> head f row", head=self.heads)
@@ -113,7 +122,9 @@ class Attention(nn.Module):
         gates = torch.cat([_outside(marks, self.group), marks[self.group]])
         silence = _SILENCE * torch.cat([marks[SINK], -_outside(marks, self.source, SINK)])
         key = torch.cat([self.key.whole(width), marks[SINK], silence])
-        gates, key, value = (repeat(each, "f row -> head f row", head=self.heads) for each in (gates, key, self.value.whole(width)))
+        gates, key, value = (
+            repeat(each, "f row -> head f row", head=self.heads) for each in (gates, key, self.value.whole(width))
+        )
         return Heads(torch.cat([query, gates], dim=1), key, value, output)
 
 
@@ -124,10 +135,13 @@ class Relus(nn.Module):
         super().__init__()
         self.group, self.hidden, self.output = group, _Matrix(hidden), _Matrix(output)
 
-    def features(self, groups: Groups) -> Tensor:
+    def features(self, groups: Groups, programs: int) -> Tensor:
         return self.hidden.read(groups[self.group]).relu_()
 
-    def dense(self, marks: Groups) -> tuple[Tensor, Tensor]:
+    def matrices(self) -> list[tuple[str, _Matrix]]:
+        return [(self.group, self.hidden), (self.group, self.output)]
+
+    def dense(self, marks: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         width = marks[SINK].shape[1]
         return self.hidden.whole(width) - _SILENCE * _outside(marks, self.group), self.output.whole(width)
 
@@ -140,20 +154,20 @@ class Layer(nn.Module):
         self.name, self.attention, self.relus = name, attention, relus
         self.parts = nn.ModuleList([*attention, *relus])
 
-    def update(self, groups: Groups) -> None:
+    def update(self, groups: Groups, programs: int) -> None:
         """The fast path, in place on each group's columns."""
         for parts in (self.attention, self.relus):
-            features = [part.features(groups) for part in parts]
+            features = [part.features(groups, programs) for part in parts]
             for part, each in zip(parts, features, strict=True):
                 part.output.write(each, groups[part.group])
 
-    def dense(self, marks: Groups) -> DenseLayer:
+    def dense(self, marks: Mapping[str, Tensor]) -> DenseLayer:
         """The plain weights. `marks` holds, for each group, the row (1, row) that is 1 in its columns."""
         none = marks[SINK][:0]
         hidden, output = zip((none, none), *(each.dense(marks) for each in self.relus), strict=True)
         return DenseLayer([each.dense(marks) for each in self.attention], torch.cat(hidden), torch.cat(output))
 
 
-def _outside(marks: Groups, *groups: str) -> Tensor:
+def _outside(marks: Mapping[str, Tensor], *groups: str) -> Tensor:
     # Not `1 - inside`: the two huge terms would cancel, and take the digits of the other terms with them.
     return sum((mark for group, mark in marks.items() if group not in groups), torch.zeros_like(marks[SINK]))

@@ -40,6 +40,7 @@ class Layout:
         self.variables: dict[str, Variable] = {}
         self.addresses: dict[str, int] = {}
         self.code: dict[int, Code] = {}
+        self._spares: dict[Addresses, int] = {}
         self._free = len(program.instructions)
         for name, variable in program.variables.items():
             with blaming(program.name):
@@ -50,6 +51,7 @@ class Layout:
         for pc, instruction in sorted(enumerate(program.instructions), key=lambda each: bool(each[1].moves)):
             with blaming(f"{program.name}, line {instruction.line}"):
                 self.code[pc] = self._link(instruction)
+        self.code = dict(sorted(self.code.items()))
         for name, line in program.shown.items():
             with blaming(f"{program.name}, line {line}"):
                 self._operand(name)
@@ -97,9 +99,13 @@ class Layout:
             raise unknown("function", instruction.function, self.blocks.keys() - {POINTERS})
         block = self.blocks[function]
         if len(operands) != block.operands:
-            raise UsageError(f"{function} takes {('one operand', 'two operands')[block.operands - 1]}, but got {len(operands)}.")
+            raise UsageError(
+                f"{function} takes {('one operand', 'two operands')[block.operands - 1]}, but got {len(operands)}."
+            )
         shapes = [self._operand(word) for word in operands]
-        given = " and ".join(f"{word} ({rows} x {columns})" for word, (rows, columns) in zip(operands, shapes, strict=True))
+        given = " and ".join(
+            f"{word} ({rows} x {columns})" for word, (rows, columns) in zip(operands, shapes, strict=True)
+        )
         with blaming(f"{function} of {given}"):
             rows, columns = block.shape(*shapes)
         if result not in self.variables:
@@ -123,6 +129,7 @@ class Layout:
         return pc if instruction.advances else self._spare(self.code[pc].pointers), self._spare((a, b, c)), pc
 
     def _spare(self, pointers: Addresses) -> int:
-        self.code[self._free] = Code(pointers)
-        self._free += 1
-        return self._free - 1
+        if pointers not in self._spares:
+            self._spares[pointers], self.code[self._free] = self._free, Code(pointers)
+            self._free += 1
+        return self._spares[pointers]

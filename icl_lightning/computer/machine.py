@@ -11,12 +11,15 @@ import lightning
 import torch
 from torch import Tensor, nn
 
-from icl_lightning.computer.layers import SINK, DenseLayer
+from icl_lightning.computer.layers import SINK, DenseLayer, Groups
 from icl_lightning.computer.limits import DEFAULT_STEPS
-from icl_lightning.computer.wiring import MEMORY, SCRATCHPAD, Wiring, from_bits
+from icl_lightning.computer.wiring import MEMORY, SCRATCHPAD, Wiring
 from icl_lightning.errors import UsageError, check_range
 from icl_lightning.layers.halting import MAX_LOOPS, HaltingRule, LoopState
 from icl_lightning.layers.looping import Loop
+
+TEMPERATURE = 54.0
+"""The default lambda. No `e^(-k lambda)` is a subnormal number in float32 or float64, and those are slow."""
 
 
 class Loaded(ABC):
@@ -27,6 +30,14 @@ class Loaded(ABC):
 
     @abstractmethod
     def fill(self, state: Tensor) -> None: ...
+
+    def pass_input(self, state: Tensor, pc: int, source: BinaryIO) -> None:
+        """Put a character into the state, if the instruction at `pc` is about to read one."""
+        return None
+
+    def take_output(self, state: Tensor) -> bytes:
+        """The character of a step that raised the flag `printed`."""
+        return b""
 
     @abstractmethod
     def memory(self, state: Tensor) -> Any: ...
@@ -93,7 +104,7 @@ class ProgramHalting(HaltingRule):
     def doubt(self, state: LoopState) -> Tensor:
         pc, fault, _ = state.outputs[:, 0].unbind(dim=-1)
         doubt = torch.full_like(pc, -state.loop) if self.sooner is None else self.sooner.doubt(state)
-        return doubt.masked_fill((pc < 0) | (fault != 0), -torch.inf)
+        return doubt.masked_fill((pc < 0) | (fault > 0), -torch.inf)
 
     def caps(self, positions: Tensor) -> Tensor:
         caps = super().caps(positions)
@@ -103,40 +114,59 @@ class ProgramHalting(HaltingRule):
 class Machine(lightning.LightningModule, ABC):
     """A transformer with fixed weights, one forward pass of which is one instruction of every program in a batch."""
 
-    def __init__(self, wiring: Wiring, dense: bool) -> None:
+    _signals: Tensor
+
+    def __init__(self, wiring: Wiring, dtype: torch.dtype, dense: bool) -> None:
         super().__init__()
         self.dense, self.rows, self.width = dense, wiring.rows, wiring.width
+        # The fast path does not store the rows that the last layer has just cleared.
+        self._stored = wiring.width if dense else wiring.lasting
         self._stack = wiring.layers()
         self.layers = nn.ModuleList(self._stack)
         self.columns: dict[str, slice] = {}
         first = 0
         for group, count in wiring.columns.items():
-            if group != MEMORY:
+            if count:
                 self.columns[group], first = slice(first, first + count), first + count
         self.columns[MEMORY] = slice(first, None)
-        self.to(torch.float64)  # Lightning learns the type only from a cast.
+        self._depths = dict.fromkeys(self.columns, 0)  # Of the rows that each group's weights touch.
+        for layer in self._stack:
+            for part in [*layer.attention, *layer.relus]:
+                for group, matrix in part.matrices():
+                    self._depths[group] = max(self._depths[group], matrix.end)
+        del self._depths[SINK]
+        self.register_buffer("_signals", self._signal_weights())
+        self._least_dtype = dtype
+        self.to(dtype)
 
     @abstractmethod
     def _load(self, program: Any) -> Loaded:
         """Check that a program fits this machine, and lay it out."""
 
-    def _pass_input(self, state: Tensor, running: Tensor, sources: Sequence[BinaryIO]) -> None:
-        """Give a character to each program that is about to read one."""
-
-    def _printed(self, state: Tensor) -> Tensor:
-        """The byte that each program has just printed, or -1."""
-        return torch.full((len(state),), -1, device=state.device)
-
     def forward(self, state: Tensor) -> Tensor:
-        """One step, from a state (program, column, row) to the next."""
+        """One step, from a state (program, column, row) to the next. Rows that are left off count as zeros."""
         if self.dense:
+            state = nn.functional.pad(state, (0, self.width - state.shape[2]))
             for plain in self.dense_layers():
                 state = plain(state)
             return state
-        state = state.clone()
-        groups = self._groups(state)
+        groups = self._split(state)
         for layer in self._stack:
-            layer.update(groups)
+            layer.update(groups, state.shape[0])
+        return self._merge(groups, state)
+
+    def _split(self, state: Tensor) -> Groups:
+        groups = {}
+        for group, depth in self._depths.items():
+            columns = state[:, self.columns[group], :depth]
+            groups[group] = nn.functional.pad(columns, (0, depth - columns.shape[2])).reshape(-1, depth)
+        return groups
+
+    def _merge(self, groups: Groups, state: Tensor) -> Tensor:
+        state = state.clone()
+        for group, depth in self._depths.items():
+            columns = groups[group].view(state.shape[0], -1, depth)
+            state[:, self.columns[group], :depth] = columns[..., : state.shape[2]]
         return state
 
     def dense_layers(self) -> list[DenseLayer]:
@@ -186,55 +216,68 @@ class Machine(lightning.LightningModule, ABC):
             raise UsageError(f"inputs must be a list with one entry for each of the {len(programs)} programs.")
         if not programs:
             return
+        self._check_precision()
         loaded = [self._load(program) for program in programs]
-        loop = self._loop(loaded, [io.BytesIO(each) if isinstance(each, bytes) else each for each in inputs])
-        now = {i: Snapshot(0, 0, False, None, b"", loop.start[i], each) for i, each in enumerate(loaded)}
+        sources = [io.BytesIO(each) if isinstance(each, bytes) else each for each in inputs]
+        start, present = self._start(loaded)
+        now = {i: Snapshot(0, 0, False, None, b"", start[i], each) for i, each in enumerate(loaded)}
         yield now
+
+        def step(state: Tensor, running: Tensor) -> Tensor:
+            for place, index in enumerate(running.tolist()):
+                loaded[index].pass_input(state[place], now[index].pc, sources[index])
+            return self(state)
+
+        loop = Loop(step, self._read_out, start, start, present, answer=start[..., self.rows[SCRATCHPAD].start] == 1)
         for running, state, doubt in loop.states(ProgramHalting(max_steps, halting)):
-            outcomes = zip(running.tolist(), state.hidden, state.outputs[:, 0].tolist(), doubt.tolist(), strict=True)
+            outcomes = zip(running.tolist(), state.hidden.unbind(), state.outputs.tolist(), doubt.tolist(), strict=True)
             # A copy for a program that stops, or it would keep this step of the whole batch alive.
             now = {
-                index: _advance(now[index], hidden.clone() if doubt == -torch.inf else hidden, *outputs)
-                for index, hidden, outputs, doubt in outcomes
+                index: _advance(now[index], hidden.clone() if doubt == -torch.inf else hidden, *signals)
+                for index, hidden, (signals,), doubt in outcomes
             }
             yield now
 
-    def _loop(self, loaded: Sequence[Loaded], sources: Sequence[BinaryIO]) -> Loop:
+    def _check_precision(self) -> None:
+        backend = torch.backends.cuda if self.device.type == "cuda" else torch.backends.mkldnn
+        cut_short = torch.is_autocast_enabled(self.device.type) or backend.matmul.fp32_precision not in ("none", "ieee")
+        if self.dtype != torch.float64 and (self.dtype != self._least_dtype or cut_short):
+            raise UsageError(
+                f"This machine gives wrong answers without every digit of {self._least_dtype}. Do not cast it down. "
+                "Under autocast or a lowered matmul precision, call machine.double()."
+            )
+
+    def _start(self, loaded: Sequence[Loaded]) -> tuple[Tensor, Tensor]:
+        """The first state, and which of its columns are not padding."""
         lengths = torch.tensor([self.columns[MEMORY].start + each.columns for each in loaded])
-        start = torch.zeros(len(loaded), int(lengths.max()), self.width, dtype=torch.float64)
-        for group, columns in self._groups(start).items():
-            columns[..., self.rows[group]] = 1
-            columns[..., self.rows["one"]] = float(group != SINK)
+        start = torch.zeros(len(loaded), int(lengths.max()), self._stored, dtype=torch.float64)
+        for group, columns in self.columns.items():
+            start[:, columns, self.rows[group]] = 1
+            start[:, columns, self.rows["one"]] = float(group != SINK)
         for each, state in zip(loaded, start, strict=True):
             each.fill(state)
-        start = start.to(self.device, self.dtype)  # type: ignore[arg-type]
-        present = (torch.arange(start.shape[1]) < lengths.unsqueeze(1)).to(self.device)
+        present = torch.arange(start.shape[1]) < lengths.unsqueeze(1)
+        return start.to(self._signals), present.to(self.device)
 
-        def step(state: Tensor, running: Tensor) -> Tensor:
-            self._pass_input(state, running, sources)
-            return self(state)
-
-        answer = start[..., self.rows[SCRATCHPAD].start] == 1
-        return Loop(step, self._read_out, start, start, present, answer)
+    def _signal_weights(self) -> Tensor:
+        weights, pc = torch.zeros(self._stored, 3, dtype=torch.float64), self.rows["pc"]
+        weights[pc, 0] = 2 ** torch.arange(pc.stop - pc.start, dtype=torch.float64)
+        weights[pc.stop - 1, 0] *= -1
+        weights[self.rows["fault"], 1] = weights[self.rows.get("printed", slice(0)), 2] = 1
+        return weights
 
     def _read_out(self, state: Tensor) -> Tensor:
-        """(program, 1, 3): `pc`, the fault flag, and the byte printed."""
-        fault = state[:, self.columns[SCRATCHPAD], self.rows["fault"]].sum(dim=(1, 2))
-        return torch.stack([self._pc(state).double(), fault, self._printed(state)], dim=-1).unsqueeze(1)
-
-    def _pc(self, state: Tensor) -> Tensor:
-        return from_bits(state[:, self.columns[SCRATCHPAD].start, self.rows["pc"]])
-
-    def _groups(self, state: Tensor) -> dict[str, Tensor]:
-        return {group: state[:, columns] for group, columns in self.columns.items()}
+        """(program, 1, 3): `pc`, and whether the flags `fault` and `printed` are up anywhere in the scratchpad."""
+        raised = (state[:, self.columns[SCRATCHPAD]] > 0).double()
+        return (raised @ self._signals.double()).amax(dim=1, keepdim=True)
 
 
 def _advance(before: Snapshot, state: Tensor, pc: float, fault: float, printed: float) -> Snapshot:
     loaded, step = before._loaded, before.steps + 1
-    if fault != 0:
+    if fault:
         why = f"{loaded.name}, step {step}: {loaded.explain_fault(before.pc, before.state, state)}"
         return Snapshot(before.steps, before.pc, False, why, before.output, before.state.clone(), loaded)
     complaint = loaded.explain_halt(before.pc, int(pc)) if pc < 0 else None
     error = complaint and f"{loaded.name}, step {step}: {complaint}"
-    output = before.output if printed < 0 else before.output + bytes([int(printed)])
+    output = before.output + loaded.take_output(state) if printed else before.output
     return Snapshot(step, int(pc), pc < 0 and not error, error, output, state, loaded)

@@ -1,7 +1,7 @@
 """Products by linearised softmax.
 
-Beside a sink that scores C, a key that scores `c x` gets the weight `e^-C (1 + c x + (c x)^2 / 2 + ...)`. One head gives
-x with an error of `c x^2 / 2`. The difference of two, at +c and -c, cancels the even terms and leaves `c^2 x^3 / 6`.
+Beside a sink that scores C, a key that scores `c x` gets the weight `e^-C (1 + c x + (c x)^2 / 2 + ...)`. One head
+gives x with an error of `c x^2 / 2`. The difference of two, at +c and -c, leaves only `c^2 x^3 / 6`.
 """
 
 import math

@@ -7,12 +7,9 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from icl_lightning.computer.blocks import ENTRIES, Area, FunctionBlock
+from icl_lightning.computer.blocks import ANCHOR, ENTRIES, Area, FunctionBlock
 from icl_lightning.computer.limits import MAX_VALUE
 from icl_lightning.errors import UsageError, check_range
-
-ANCHOR = "anchor"
-"""The column that is such a head's other key, beside the sink."""
 
 
 class Sigmoid(FunctionBlock):
@@ -22,8 +19,7 @@ class Sigmoid(FunctionBlock):
         self.slopes, self.offsets, self.weights = torch.tensor([[1.0], [0.0], [1.0]], dtype=torch.float64)
 
     def wire(self, area: Area) -> None:
-        if ANCHOR not in area._wiring.columns:
-            area._wiring.group(ANCHOR, 1)
+        area._wiring.columns[ANCHOR] = 1
         x, y = area._spread(), area.field(1, ENTRIES)
         slopes, offsets, weights = (
             rearrange(each, "head -> head 1 1") for each in (self.slopes, self.offsets, self.weights)

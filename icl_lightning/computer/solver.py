@@ -12,7 +12,7 @@ from icl_lightning.errors import UsageError, check_range
 from icl_lightning.layers.halting import MAX_LOOPS
 from icl_lightning.solvers.regression import RegressionSolver
 
-_PROMPTS_AT_ONCE = 64
+_PROMPTS_AT_ONCE = 16
 
 
 class WiredSGD(RegressionSolver):

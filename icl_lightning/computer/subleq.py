@@ -1,13 +1,12 @@
 """The SUBLEQ machine: `mem[b] -= mem[a]`, and jump to `c` unless the result is positive, in seven layers."""
 
-from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
 from icl_lightning.computer.limits import DEFAULT_BITS, DEFAULT_CELLS
-from icl_lightning.computer.machine import Loaded, Machine
+from icl_lightning.computer.machine import TEMPERATURE, Loaded, Machine
 from icl_lightning.computer.subleq_language import SubleqProgram, as_program, check_machine
 from icl_lightning.computer.wiring import MEMORY, SCRATCHPAD, Wiring, from_bits, to_bits
 from icl_lightning.errors import check_range
@@ -67,7 +66,7 @@ def _wire(bits: int, temperature: float, rounding: bool) -> Wiring:
     )
     branch = wiring.site("write")
     branch.choose(ahead[2], widen(c), when=jump, into=pc)
-    branch.relu(prints, into=printed)
+    branch.relu(2 * prints - one, into=printed)
 
     correct("round", word, group=MEMORY)
     correct("round", pc)
@@ -91,40 +90,27 @@ class SubleqMachine(Machine):
         *,
         bits: int = DEFAULT_BITS,
         memory: int | None = None,
-        temperature: float = 50.0,
+        temperature: float = TEMPERATURE,
         rounding: bool = True,
         dense: bool = False,
     ) -> None:
         check_machine(bits, memory)
         check_range("temperature", temperature, 0, 1e6)
-        super().__init__(_wire(bits, temperature, rounding), dense)
+        dtype = torch.float32 if bits <= 16 else torch.float64  # Subtraction sums up to 2^(bits + 2), exactly.
+        super().__init__(_wire(bits, temperature, rounding), dtype, dense)
         self.bits, self.memory = bits, memory or min(DEFAULT_CELLS, 2 ** (bits - 1))
-        self._port = self.columns[MEMORY].start  # Address -1. The cells follow it.
 
     def _load(self, program: Any) -> Loaded:
         program = as_program(program)
         program.check_fits(self.bits, self.memory)
         return _Image(self, program)
 
-    def _pass_input(self, state: Tensor, running: Tensor, sources: Sequence[BinaryIO]) -> None:
-        # Only when the next word is -1, or a program that reads nothing would still wait for the keyboard.
-        column = self._port + 1 + self._pc(state).clamp(max=self.memory - 1)
-        words = state[..., self.rows["word"]]
-        for (place,) in (words[torch.arange(len(state)), column] > 0).all(dim=-1).nonzero().tolist():
-            character = sources[int(running[place])].read(1)
-            words[place, self._port] = to_bits(torch.tensor(character[0] if character else -1), self.bits)
-
-    def _printed(self, state: Tensor) -> Tensor:
-        raised = state[:, self.columns[SCRATCHPAD].start, self.rows["printed"].start] > 0.5
-        if not raised.any():
-            return super()._printed(state)
-        return torch.where(raised, from_bits(state[:, self._port, self.rows["word"]]) & 255, -1)
-
 
 class _Image(Loaded):
     def __init__(self, machine: SubleqMachine, program: SubleqProgram) -> None:
         self.machine, self.program = machine, program
         self.name, self.columns = program.name, 1 + machine.memory
+        self.first, self.word = machine.columns[MEMORY].start + 1, machine.rows["word"]  # The port comes before cell 0.
 
     def fill(self, state: Tensor) -> None:
         machine, rows = self.machine, self.machine.rows
@@ -135,10 +121,19 @@ class _Image(Loaded):
         cells[0, rows["port"]] = 1
         state[machine.columns[SCRATCHPAD], rows["pc"]] = -1
 
-    def _cells(self, state: Tensor, first: int, count: int) -> list[int]:
-        """So many words from an address on, which may be the port's."""
-        cells = state[self.machine.columns[MEMORY], self.machine.rows["word"]]
-        return from_bits(cells[first + 1 : first + 1 + count]).tolist()
+    def pass_input(self, state: Tensor, pc: int, source: BinaryIO) -> None:
+        # Only if the word at `pc` is -1, or a program that reads nothing would still wait for the keyboard.
+        if pc < self.columns - 1 and min(state[self.first + pc, self.word].tolist()) > 0:
+            character = source.read(1)
+            state[self.first - 1, self.word] = to_bits(
+                torch.tensor(character[0] if character else -1), self.machine.bits
+            )
+
+    def take_output(self, state: Tensor) -> bytes:
+        return bytes([self._cells(state, -1, 1)[0] & 255])
+
+    def _cells(self, state: Tensor, address: int, count: int) -> list[int]:
+        return from_bits(state[self.first + address : self.first + address + count, self.word]).tolist()
 
     def memory(self, state: Tensor) -> list[int]:
         return self._cells(state, 0, self.machine.memory)
@@ -153,7 +148,8 @@ class _Image(Loaded):
         if pc + 3 > cells:
             return f"the instruction at address {pc} {'' if pc >= cells else 'ends at an address that '}{outside}"
         a, b, c = self._cells(before, pc, 3)
-        return f"in the instruction {a} {b} {c} at {self.program.place(pc)}, address {b if -1 <= a < cells else a} {outside}"
+        address = b if -1 <= a < cells else a
+        return f"in the instruction {a} {b} {c} at {self.program.place(pc)}, address {address} {outside}"
 
     def describe(self, pc: int, before: Tensor, after: Tensor) -> str:
         a, b, c = self._cells(before, pc, 3)
@@ -163,7 +159,7 @@ class _Image(Loaded):
         elif b == -1:
             effect = f"prints {chr(result & 255)!a}"
         else:
-            effect = f"mem[{b}] = {mem_b} - {mem_a} = {result}"
+            effect = f"mem[{b}] = {mem_b} - {mem_a if mem_a >= 0 else f'({mem_a})'} = {result}"
         return f"{a} {b} {c}: {effect}"
 
     def label_columns(self, visited: set[int]) -> list[tuple[str, bool]]:

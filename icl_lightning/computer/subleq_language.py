@@ -1,9 +1,9 @@
 """SUBLEQ programs: memory images, and assembly with labels.
 
-    loop: one count done    # count -= one, and jump to `done` unless that is positive.
-          Z Z loop          # With `c` left out the next instruction follows, and `A` alone is `A A`.
-    done: Z Z -1
-    . one: 1  Z: 0  count: 5  text: "Hi" 0    # A dot starts a line of data.
+loop: one count done    # count -= one, and jump to `done` unless that is positive.
+      Z Z loop          # With `c` left out the next instruction follows, and `A` alone is `A A`.
+done: Z Z -1
+. one: 1  Z: 0  count: 5  text: "Hi" 0    # A dot starts a line of data.
 """
 
 import re
@@ -49,7 +49,7 @@ class SubleqProgram(NamedTuple):
         for address, word in enumerate(self.words):
             if not low <= word <= high:
                 raise UsageError(
-                    f"{self.name}, {self.place(address)}: {word} does not fit in {bits} bits, which hold {low} to {high}."
+                    f"{self.name}, {self.place(address)}: {word} does not fit in {bits} bits ({low} to {high})."
                 )
 
 

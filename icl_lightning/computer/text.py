@@ -63,6 +63,11 @@ def is_number(text: str) -> bool:
     return bool(_NUMBER.fullmatch(plain_minus(text)))
 
 
+def number_text(number: float) -> str:
+    """For people: without the traces that attention leaves in a zero."""
+    return str(number) if isinstance(number, int) else f"{round(number, 15) + 0:.6g}"
+
+
 def as_table(value: Any) -> np.ndarray:
     """Numbers (row, column), from an array, a list or text such as `1 2; 3 4`."""
     if isinstance(value, str):
@@ -99,7 +104,11 @@ def read_table(path: Path) -> np.ndarray:
 
 def _cells(line: str, separator: str | None) -> list[str]:
     try:
-        cells = next(csv.reader([line if separator else " ".join(line.split())], delimiter=separator or " ", skipinitialspace=True))
+        cells = next(
+            csv.reader(
+                [line if separator else " ".join(line.split())], delimiter=separator or " ", skipinitialspace=True
+            )
+        )
     except csv.Error as error:
         raise UsageError(f"{error}.") from None
     while cells and not cells[-1].strip():

@@ -27,6 +27,7 @@ class Wiring:
 
     def __init__(self, capacity: int, scratchpad: int) -> None:
         self.capacity, self.width = capacity, 0
+        self.lasting = 0  # The rows after these are temporary, and so are zero between steps.
         self.rows: dict[str, slice] = {}
         self.columns: dict[str, int] = {}
         self.temporary: dict[str, list[Tensor]] = defaultdict(list)
@@ -45,6 +46,8 @@ class Wiring:
         form[:, self.rows[name]].fill_diagonal_(1)
         if temporary_in:
             self.temporary[temporary_in].append(form)
+        else:
+            self.lasting = self.width
         return form
 
     def group(self, name: str, columns: int) -> None:
