@@ -10,12 +10,12 @@ from icl_lightning.computer.fleq import FleqMachine, standard_blocks
 from icl_lightning.computer.limits import DEFAULT_LARGEST, MAX_SIZE, MIN_SIZE
 from icl_lightning.errors import UsageError, check_range
 from icl_lightning.layers.halting import MAX_LOOPS
-from icl_lightning.solvers.regression import RegressionSolver
+from icl_lightning.solvers.regression import PrefixSolver
 
 _PROMPTS_AT_ONCE = 16
 
 
-class WiredSGD(RegressionSolver):
+class WiredSGD(PrefixSolver):
     """Stochastic gradient descent from zero, as a program on the FLEQ transformer.
 
     Args:
@@ -29,20 +29,19 @@ class WiredSGD(RegressionSolver):
         check_range("epochs", epochs, 1, 10_000)
         self.rate, self.epochs = rate, epochs
 
-    def predict(self, xs: Tensor, ys: Tensor) -> Tensor:
-        if xs.shape[2] > MAX_SIZE:
-            raise UsageError(f"WiredSGD takes up to {MAX_SIZE} dimensions, but the points have {xs.shape[2]}.")
-        if self.epochs == 1:  # The program guesses each label before it learns from it.
+    def predict(self, xs: Tensor, ys: Tensor, queries: Tensor, prefixes: list[int] | None = None) -> Tensor:
+        if self.epochs == 1 and torch.equal(xs, queries):  # The program guesses each label before it learns from it.
             return ys.new_tensor(self._run("guesses", xs=xs, ys=ys))
-        predictions = torch.zeros_like(ys)
-        for seen in range(1, xs.shape[1]):
-            answers = self._run("prediction", xs=xs[:, :seen], ys=ys[:, :seen], query=xs[:, seen])
-            predictions[:, seen] = ys.new_tensor(answers)
-        return predictions
+        return super().predict(xs, ys, queries, prefixes)
+
+    def predict_one(self, xs: Tensor, ys: Tensor, query: Tensor) -> Tensor:
+        return ys.new_tensor(self._run("prediction", xs=xs, ys=ys, query=query))
 
     def _run(self, answer: str, **data: Tensor) -> list[float | list[float]]:
         """Run the program on each prompt's part of `data`, and read one of its variables."""
         prompts, _, dims = data["xs"].shape
+        if dims > MAX_SIZE:
+            raise UsageError(f"WiredSGD takes up to {MAX_SIZE} dimensions, but the points have {dims}.")
         machine = _machine(max(dims, MIN_SIZE), data["xs"].device)
         settings = {"rate": 1 / (dims + 2) if self.rate is None else self.rate, "epochs": self.epochs}
         answers = []
