@@ -35,7 +35,7 @@ from icl_lightning.computer.limits import (
 )
 from icl_lightning.computer.linking import FAIL, NOTHING, POINTERS, Layout
 from icl_lightning.computer.machine import TEMPERATURE, Loaded, Machine
-from icl_lightning.computer.products import EntrywiseProduct, MatrixProduct, ScalarProduct
+from icl_lightning.computer.products import REACH, EntrywiseProduct, MatrixProduct, ScalarProduct
 from icl_lightning.computer.sigmoids import Sigmoid, SigmoidSum
 from icl_lightning.computer.text import NAME, number_text
 from icl_lightning.computer.wiring import BIG, MEMORY, SCRATCHPAD, Wiring, from_bits, to_bits
@@ -54,9 +54,9 @@ def standard_blocks(largest: float) -> dict[str, FunctionBlock]:
         "add": Add(),
         "subtract": Add(sign=-1),
         "transpose": Transpose(),
-        "product": MatrixProduct(scale=0.01 / largest),
-        "multiply": EntrywiseProduct(scale=0.01 / largest),
-        "scale": ScalarProduct(scale=0.01 / largest),
+        "product": MatrixProduct(scale=REACH / largest),
+        "multiply": EntrywiseProduct(scale=REACH / largest),
+        "scale": ScalarProduct(scale=REACH / largest),
         "sigmoid": Sigmoid(),
         **{name: SigmoidSum(f, 1 / largest, largest, heads=heads, relative=True) for name, f in fitted.items()},
     }

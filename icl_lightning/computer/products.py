@@ -1,7 +1,8 @@
 """Products by linearised softmax.
 
 Beside a sink that scores C, a key that scores `c x` gets the weight `e^-C (1 + c x + (c x)^2 / 2 + ...)`. One head
-gives x with an error of `c x^2 / 2`. The difference of two, at +c and -c, leaves only `c^2 x^3 / 6`.
+gives x with an error of `c x^2 / 2`. More heads are a finite difference of higher order: two, at +c and -c, leave
+`c^2 x^3 / 6`, and four leave `c^4 x^5 / 30`.
 """
 
 import math
@@ -14,24 +15,30 @@ from icl_lightning.computer.blocks import Area, FunctionBlock, Shape, others
 from icl_lightning.computer.wiring import BIG
 from icl_lightning.errors import UsageError, check_range
 
+REACH = 0.05
+"""The largest score `c x` that a product accepts."""
+
+# For each number of heads: their multiples of c, and the weight of each.
+_STENCILS = {1: {1: 1.0}, 2: {1: 1 / 2, -1: -1 / 2}, 4: {1: 2 / 3, -1: -2 / 3, 2: -1 / 12, -2: 1 / 12}}
+
 
 class MatrixProduct(FunctionBlock):
-    """`a^T b`, by linearised softmax. Results past `0.01 / scale` raise the fault flag.
+    """`a^T b`, by linearised softmax. Results past `0.05 / scale` raise the fault flag.
 
     Args:
         scale: The factor c on the scores.
         sink: The sink's score C.
-        heads: 2 for a head at +c and one at -c, or 1.
+        heads: 1, 2 or 4.
     """
 
     operands = 2
 
-    def __init__(self, *, scale: float = 1e-6, sink: float = 30.0, heads: int = 2) -> None:
+    def __init__(self, *, scale: float = 5e-7, sink: float = 30.0, heads: int = 4) -> None:
         check_range("scale", scale, 1e-14, 1)
         check_range("sink", sink, 0, 60)
-        check_range("heads", heads, 1, 2)
-        self.scale, self.sink, self.signs = scale, sink, (1, -1)[:heads]
-        self.largest = 0.01 / scale
+        if heads not in _STENCILS:
+            raise UsageError(f"heads must be 1, 2 or 4, but is {heads}.")
+        self.scale, self.sink, self.heads, self.largest = scale, sink, heads, REACH / scale
         self.limits = f"its results must be at most {self.largest:g} in size"
 
     def wire(self, area: Area) -> None:
@@ -48,16 +55,19 @@ class MatrixProduct(FunctionBlock):
         self, area: Area, query: Tensor, key: Tensor, value: Tensor, into: Tensor, lanes: Tensor | None = None
     ) -> None:
         """`into += sum (query . key) value` for each stacked query, over the one-hot `lanes`, or else over all."""
-        query = torch.cat([sign * self.scale * query for sign in self.signs])
+        stencil, gain = _STENCILS[self.heads], math.exp(self.sink) / self.scale
+        query = torch.cat([multiple * self.scale * query for multiple in stencil])
         if lanes is not None:
             query = torch.cat([query, lanes.expand(len(query), -1, -1)], dim=1)
             key = torch.cat([key, -BIG * others(area.lane)])
-        gain = math.exp(self.sink) / (self.scale * len(self.signs))
-        into = torch.cat([sign * gain * into for sign in self.signs])
+        # Far out of range, four heads' result returns to 0. That of two keeps growing, so the range is checked on it.
+        rough, rough_stencil = area.field(area.size), _STENCILS[min(self.heads, 2)]
+        into_rough = into @ area.out.T @ rough
+        into = gain * torch.cat([stencil[each] * into + rough_stencil.get(each, 0) * into_rough for each in stencil])
         area.layer(0).attend(query=query, key=key, sink=self.sink * area.one, value=value, into=into)
-        if len(self.signs) == 1:
-            area.layer(0).relu(area.one, into=-area.out / self.scale)
-        area.require(1, area.out, -self.largest, self.largest)
+        if self.heads == 1:
+            area.layer(0).relu(area.one, into=-(area.out + rough) / self.scale)
+        area.require(1, rough, -self.largest, self.largest)
 
 
 class EntrywiseProduct(MatrixProduct):

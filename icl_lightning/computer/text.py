@@ -64,8 +64,8 @@ def is_number(text: str) -> bool:
 
 
 def number_text(number: float) -> str:
-    """For people: without the traces that attention leaves in a zero."""
-    return str(number) if isinstance(number, int) else f"{round(number, 15) + 0:.6g}"
+    """For people: without the noise that a product leaves in a zero."""
+    return str(number) if isinstance(number, int) else f"{round(number, 7) + 0:.6g}"
 
 
 def as_table(value: Any) -> np.ndarray:
