@@ -24,6 +24,7 @@ from icl_lightning.errors import UsageError
 _AXES = {"scalar": (), "vector": (1,), "matrix": (1, 2), "scalars": (0,), "vectors": (0, 1)}
 _AXIS_NAMES = ["count", "rows", "columns"]
 _FILLERS = ("zeros", "ones", "identity", "random")
+_ALWAYS, _NEVER = "-1", "1"  # Constants, as the flags of instructions that always or never jump.
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -62,7 +63,7 @@ class Instruction(NamedTuple):
     operands: tuple[str, ...] = ()
     moves: str = ""  # The label.
     advances: str = ""  # Some of "abc". With none, the addresses are rewound.
-    flag: str = "1"
+    flag: str = _NEVER
     target: str = "halt"
     complaint: str = ""
 
@@ -105,8 +106,8 @@ def parse(name: str, text: str, data: Mapping[str, Any]) -> FleqProgram:
             if instruction.moves and instruction.moves not in program.labels:
                 raise unknown("label", instruction.moves, program.labels)
     last = program.instructions[-1]
-    if last.flag != "0" or len(program.instructions) in program.labels.values():
-        program.instructions.append(Instruction(last.line, "halt", flag="0"))
+    if last.flag != _ALWAYS or len(program.instructions) in program.labels.values():
+        program.instructions.append(Instruction(last.line, "halt", flag=_ALWAYS))
     return program
 
 
@@ -126,12 +127,12 @@ def _statement(program: FleqProgram, line: int, code: str) -> None:
 def _instruction(line: int, code: str) -> Instruction:
     instruction = Instruction(line, code)
     if code.lower() == "halt":
-        return instruction._replace(flag="0")
+        return instruction._replace(flag=_ALWAYS)
     if failure := re.fullmatch(r'fail "([^"]+)"', code, re.IGNORECASE):
-        return instruction._replace(flag="0", complaint=failure[1])
+        return instruction._replace(flag=_ALWAYS, complaint=failure[1])
     if jump := _JUMP.search(code):
         target = "halt" if jump[2].lower() == "halt" else jump[2]
-        instruction, code = instruction._replace(flag=jump[1] or "0", target=target), code[: jump.start()]
+        instruction, code = instruction._replace(flag=jump[1] or _ALWAYS, target=target), code[: jump.start()]
     if not code:
         return instruction
     if call := _CALL.fullmatch(code):
