@@ -62,7 +62,7 @@ class Loaded(ABC):
         """For a figure: each used memory column's name, and whether it is part of an instruction."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # Lightning cannot move a frozen one between devices.
 class Snapshot:
     """A program after some steps.
 

@@ -16,12 +16,17 @@ from icl_lightning.computer.text import read_table
 GREETING = "15 17 -1 17 -1 -1 16 1 -1 16 3 -1 15 15 0 0 -1 72 105 10 0"
 
 
+@pytest.fixture(autouse=True)
+def empty_input(monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO()))
+
+
 def saved(name, text):
     Path(name).write_bytes(text.encode())
     return name
 
 
-def test_listing_and_early_refusals_do_not_import_torch():
+def test_listing_the_programs_does_not_import_torch():
     code = "from icl_lightning.cli.computer import compute; import sys; compute(); assert 'torch' not in sys.modules"
     assert "backprop" in python("-c", code)
 
@@ -124,7 +129,7 @@ def test_a_bad_program_names_its_line_or_step(icl, name, text, causes):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["gdc"], "'gcd'"),
+        (["invers"], "'inverse'"),
         (["gcd", "--bits=33"], "between 4 and 32"),
         (["gcd", "--set=a=40000"], "the data for a"),
         (["gcd", "--set=a=1.5"], "whole numbers"),

@@ -47,7 +47,7 @@ def call(text, a, b=0):
 
 def error(end, truth):
     assert end.error is None
-    return (truth.new_tensor(end.memory["c"]).view_as(truth) - truth).abs().max()
+    return float((truth.new_tensor(end.memory["c"]).view_as(truth) - truth).abs().max())
 
 
 def only(block, **arguments):
@@ -92,13 +92,13 @@ def test_the_error_of_a_copy_follows_the_temperature(temperature):
     a, _ = operands(4, 4)
     (end,) = only(STANDARD["copy"], temperature=temperature).run([call("f a", a)])
     assert end.halted
-    assert error(end, a) == pytest.approx(2 * math.exp(-temperature) * a.abs().max(), rel=0.01)
+    assert error(end, a) == pytest.approx(2 * math.exp(-temperature) * float(a.abs().max()), rel=0.01)
 
 
 @pytest.mark.parametrize(("heads", "divisor"), [(1, 2), (2, 6), (4, 30)])
 def test_the_error_of_a_product_is_the_first_term_that_its_heads_leave(heads, divisor):
     a, b = operands(4, 4)
-    x = (a.T @ b).abs().max()
+    x = float((a.T @ b).abs().max())
     (end,) = only(MatrixProduct(scale=1e-3, sink=40, heads=heads)).run([call("f a b", a, b)])
     assert error(end, a.T @ b) == pytest.approx(x * (1e-3 * x) ** heads / divisor, rel=0.05)
 

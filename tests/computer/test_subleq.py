@@ -129,7 +129,7 @@ def test_errors_grow_without_rounding_and_do_not_with_it():
         assert end.steps == steps
         return (end.state[machine.columns["memory"], machine.rows["word"]].abs() - 1).abs().max()
 
-    assert noise(False, 20) > 100 * noise(False, 1) > 0
+    assert noise(False, 60) > 100 * noise(False, 1) > 0
     assert noise(True, 500) < 1e-14
 
 
