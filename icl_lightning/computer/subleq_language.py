@@ -143,7 +143,7 @@ def _assembly(name: str, text: str, shown: dict[str, str]) -> list[_Run]:
                 if runs[-1].words and (label or runs[-1].is_data != is_data):
                     runs.append(_Run())
                 run = runs[-1]
-                run.is_data = is_data
+                run.is_data, before = is_data, len(run.words)
                 if label:
                     if label in defined:
                         raise UsageError(f"the label {brief(label)} is already on {defined[label]}.")
@@ -154,7 +154,7 @@ def _assembly(name: str, text: str, shown: dict[str, str]) -> list[_Run]:
                     run.words += [(byte, origin) for byte in _unescape(token[1:-1])]
                 else:
                     run.words.append((token, origin))
-            length += len(words) - sum(1 for token in words if token and _is_label(token))
+                length += len(run.words) - before
         _check_length(length, f"{name}, {origin}")
     return runs
 

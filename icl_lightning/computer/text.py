@@ -88,18 +88,28 @@ def read_table(path: Path) -> np.ndarray:
     """A file of numbers between commas, semicolons, tabs or spaces. Titles and a header above them are skipped."""
     lines = [(number, re.sub(r"(^|\s)#(\s.*|$)", "", line)) for number, line in numbered_lines(read_text(path))]
     lines = [(number, line) for number, line in lines if line.strip(' \t,;"')]
-    last = lines[-1][1].strip() if lines else ""
+    last = next((line.strip() for _, line in reversed(lines) if re.search(r"\d", line)), "")
     separator = next((each for each in ";\t," if each in last), None)
     with blaming(str(path)):
         rows = [(f"line {number}", _cells(line, separator)) for number, line in lines]
         first = next((index for index, (_, row) in enumerate(rows) if _is_data(row, separator)), len(rows))
         header, rows = rows[first - 1][1] if first else [], rows[first:]
-        if rows and len(header) > 1 and not header[0] and rows[0][1][0]:
-            raise UsageError("the first column has no name, so it may be row numbers. Remove it, or name it.")
+        if rows:
+            _check_header(header, rows[0][1], len(last.split(separator)), has_fractions="." in last)
         if separator != ",":
             rows = _with_decimal_points(rows)
         margin = min((next(index for index, cell in enumerate([*row, "end"]) if cell) for _, row in rows), default=0)
         return _table([(place, row[margin:]) for place, row in rows])
+
+
+def _check_header(header: list[str], first_row: list[str], columns: int, has_fractions: bool) -> None:
+    """Refuse what would be read as other numbers than the user meant."""
+    if len(header) > 1 and not header[0] and first_row[0]:
+        raise UsageError("the first column has no name, so it may be row numbers. Remove it, or name it.")
+    if len(first_row) < len(header) <= columns:
+        raise UsageError(f"the column {brief(header[-1])} has no number in the first row.")
+    if not header and has_fractions and columns > 2 and first_row == [str(each) for each in range(columns)]:
+        raise UsageError("the first row, 0, 1, 2, could be a header or data. Remove it, or name the columns above it.")
 
 
 def _cells(line: str, separator: str | None) -> list[str]:

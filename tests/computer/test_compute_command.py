@@ -138,10 +138,14 @@ def test_a_bad_program_names_its_line_or_step(icl, name, text, causes):
         (["inverse", "--set=A=1 2 3; 4 5 6"], "A.rows is 2"),
         (["inverse", "--data=A=hole.csv"], "line 2: an empty cell"),
         (["inverse", "--data=A=thousands.csv"], "ambiguous"),
+        (["sgd", "--data=xs,ys=unlabelled.csv"], "the column 'y'"),
+        (["sgd", "--data=xs,ys=numbered.csv"], "header or data"),
         (["sgd", "--set=ys=1 2"], "must be 6"),
     ],
 )
 def test_bad_arguments_name_their_cause(icl, arguments, cause):
+    saved("unlabelled.csv", "a,b,y\n1,2,\n3,4,")
+    saved("numbered.csv", "0,1,2\n0.5,2,3")
     saved("hole.csv", "1,2\n,4")
     saved("thousands.csv", "1,200;2\n3;4")
     assert cause in icl("compute", *arguments, status=2).err
