@@ -74,9 +74,11 @@ def compute(
                 print(f"step {now.steps}  pc {before.pc} -> {now.pc}  {said}", file=sys.stderr)
             if now.steps == figure_step:
                 drawn = before, now
-        if not as_json and len(now.output) > len(before.output):
+        if not as_json and not trace and len(now.output) > len(before.output):
             _write(now.output[len(before.output) :])
 
+    if trace and not as_json:  # Not sooner, or on a terminal it would break into the trace's lines.
+        _write(now.output)
     _report(now, as_json)
     if figure is not None and drawn is not None:
         from icl_lightning.computer.punchcard import draw_step

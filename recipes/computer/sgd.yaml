@@ -1,6 +1,6 @@
 extends: regression/linear-d5
 description: A hand-wired transformer runs SGD, beside a trained one and least squares
-cost: 1 minute on 2 cores
+cost: 2 minutes on 2 cores
 
 evaluate:
   standard:

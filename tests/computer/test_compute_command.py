@@ -152,8 +152,9 @@ def test_bad_arguments_name_their_cause(icl, arguments, cause):
 
 
 def test_the_trace_has_a_line_for_each_step(icl):
-    lines = icl("compute", saved("greeting", GREETING), "--trace").err.splitlines()
-    assert len(lines) == 16 and lines[1].endswith("prints 'H'")
+    result = icl("compute", saved("greeting", GREETING), "--trace")
+    lines = result.err.splitlines()
+    assert result.out == "Hi\n" and len(lines) == 16 and lines[1].endswith("prints 'H'")
     assert lines[2] == "step 3  pc 6 -> 9  16 1 -1: mem[1] = 17 - (-1) = 18"
     assert icl("compute", "calculator", "--trace").err.startswith("step 1  pc 0 -> 1  line 6: sum = add a b: sum = 8.5")
 
