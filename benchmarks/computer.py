@@ -79,9 +79,7 @@ def drift(steps: int = 100_000) -> None:
             sys.exit(f"drift: the machine differs from the interpreter at step {now.steps}")
         words = now.state[machine.columns["memory"], machine.rows["word"]]
         worst = max(worst, float((words.abs() - 1).abs().max()))
-    print(
-        f"drift: equal to the interpreter after each of {now.steps} steps; no bit is further than {worst:g} from 1 or -1"
-    )
+    print(f"drift: equal to the interpreter after each of {now.steps} steps; the largest error in a bit is {worst:g}")
 
 
 if __name__ == "__main__":

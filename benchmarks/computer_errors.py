@@ -58,7 +58,7 @@ def temperature() -> Panel:
 
 
 def products(settings: Sequence[tuple[float, float]]) -> dict[str, tuple[list[float], list[float]]]:
-    """The theory adds three terms: the series cut short, the keys' share of the softmax, and the rounding of `cx - C`."""
+    """The theory adds the series cut short, the keys' share of the softmax, and the rounding of `c x - C`."""
     x, lines = float(PRODUCTS.abs().max()), {}
     for heads, divisor in ((1, 2), (2, 6), (4, 30)):
         measured = [error(MatrixProduct(scale=c, sink=sink, heads=heads), [A, B], PRODUCTS) for c, sink in settings]

@@ -5,7 +5,7 @@ The state is (program, column, row). Its columns fall into groups, and each head
 The fast path skips what those would silence, and the rows that a matrix ignores, so it is linear in the columns.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -152,11 +152,12 @@ class Layer(nn.Module):
     def __init__(self, name: str, attention: list[Attention], relus: list[Relus]) -> None:
         super().__init__()
         self.name, self.attention, self.relus = name, attention, relus
+        self.stages: list[Sequence[Attention | Relus]] = [attention, relus]
         self.parts = nn.ModuleList([*attention, *relus])
 
     def update(self, groups: Groups, programs: int) -> None:
         """The fast path, in place on each group's columns."""
-        for parts in (self.attention, self.relus):
+        for parts in self.stages:
             features = [part.features(groups, programs) for part in parts]
             for part, each in zip(parts, features, strict=True):
                 part.output.write(each, groups[part.group])

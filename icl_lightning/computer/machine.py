@@ -130,8 +130,8 @@ class Machine(lightning.LightningModule, ABC):
                 self.columns[group], first = slice(first, first + count), first + count
         self.columns[MEMORY] = slice(first, None)
         self._depths = dict.fromkeys(self.columns, 0)  # Of the rows that each group's weights touch.
-        for layer in self._stack:
-            for part in [*layer.attention, *layer.relus]:
+        for parts in (parts for layer in self._stack for parts in layer.stages):
+            for part in parts:
                 for group, matrix in part.matrices():
                     self._depths[group] = max(self._depths[group], matrix.end)
         del self._depths[SINK]

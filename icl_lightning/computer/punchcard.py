@@ -36,7 +36,7 @@ class Inside(NamedTuple):
 def look_inside(machine: Machine, state: Tensor) -> Inside:
     """Run one step. A read has the most that any lane gives a cell; a write, what the cell gives the scratchpad."""
     state = torch.nn.functional.pad(state, (0, machine.width - state.shape[1]))
-    groups, attention = machine._split(state[None]), {}
+    groups, attention = machine._split(state[None]), dict[str, Tensor]()
     for layer in machine._stack[:-1]:
         if layer.name in _HEADS:
             heads = layer.attention[0]

@@ -66,7 +66,7 @@ def test_random_programs_equal_the_interpreter_after_every_step(bits, cells, cou
             seen["rewritten"] += before.memory[instruction] != images[index][instruction]
     assert all(end.halted or end.error or end.steps == 50 for end in last.values())
     assert len(seen) == 7 and min(seen.values()) >= 5, seen
-    print(seen)
+    print(seen)  # The manual quotes these counts. pytest -rP shows them.
 
 
 def test_subtraction_and_the_jump_for_every_pair_of_words():
