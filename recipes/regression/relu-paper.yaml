@@ -1,5 +1,6 @@
 extends: regression/tree-paper
 description: Garg et al.'s GPT-2 on ReLU networks, with the published settings
+cost: 500,000 steps, for a GPU
 
 data:
   init_args: {functions: icl_lightning.ReluNetworks}
