@@ -16,6 +16,7 @@ from icl_lightning.files import write_atomically
 from icl_lightning.runs import catalog
 
 from .analyze import analyze
+from .computer import compute
 from .options import Allow, NewFolder, Run, Step
 from .printing import installed_command, print_outcome, print_table, print_verdicts, quoted, say
 
@@ -165,6 +166,9 @@ def export(
         sys.stdout.writelines(lines)
     else:
         write_atomically(out, (line.encode() for line in lines))
+
+
+app.command()(compute)
 
 
 def _quieten_lightning() -> None:

@@ -14,6 +14,13 @@ _EXPORTS = {
     "analysis.leaks": ["check_no_leak"],
     "analysis.subspaces": ["learn_subspace", "swap_subspace"],
     "analysis.tables": ["predict_rows"],
+    "computer.blocks": ["FunctionBlock"],
+    "computer.catalog": ["load_program"],
+    "computer.fleq": ["FleqMachine"],
+    "computer.products": ["MatrixProduct"],
+    "computer.sigmoids": ["SigmoidSum"],
+    "computer.solver": ["WiredSGD"],
+    "computer.subleq": ["SubleqMachine"],
     "contracts": ["Batch", "Predictor", "Spec"],
     "errors": ["RunFailed", "UsageError"],
     "layers.halting": [
