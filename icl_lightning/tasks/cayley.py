@@ -21,7 +21,7 @@ from icl_lightning.tasks.structures import MAX_ORDER
 MAX_TABLE_BYTES = 2**20
 _SEPARATORS = "\t;|, "  # The rarer in a name such as (1, 2), the earlier.
 _RULE = re.compile(r"[-+=:| ]{3,}")
-_WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,9})([.,]0*)?")
+_NUMBER = re.compile(r"[-+]?[0-9]{1,9}(\.[0-9]{0,20})?(e\+?0?[01])?")
 _ADVICE = "Name the elements on top and on the left, or give only a square of numbers that count from 0 or 1."
 
 Line = tuple[int, list[str]]
@@ -55,39 +55,42 @@ def _grid(text: str) -> list[Line]:
     lines = [(number, cells) for number, cells in lines if sum(map(bool, cells)) > 1]
     if not lines:
         raise UsageError("it holds no table. Separate the cells by commas, semicolons, tabs or spaces.")
-    used = {column for _, cells in lines for column, cell in enumerate(cells) if cell}
-    lines = [(number, [cell for column, cell in enumerate(cells) if column in used]) for number, cells in lines]
-
     lines_with = Counter(cell for _, cells in lines for cell in {_folded(cell) for cell in cells if cell})
 
     def is_prose(cells: list[str]) -> bool:
         """Most words of a title or a note are in no other line."""
         return 2 * sum(lines_with[_folded(cell)] == 1 for cell in cells) > sum(map(bool, cells))
 
-    inside = [index for index, (_, cells) in enumerate(lines) if _all_numbers(cells) or not is_prose(cells)]
+    inside = [
+        index
+        for index, (_, cells) in enumerate(lines)
+        if _all_numbers([cell for cell in cells if cell]) or not is_prose(cells)
+    ]
     lines = lines[inside[0] : inside[-1] + 1] if inside else lines
-    for _, cells in lines:
-        while not cells[-1]:
-            cells.pop()
+    used = {column for _, cells in lines for column, cell in enumerate(cells) if cell}
+    lines = [(number, [cell for column, cell in enumerate(cells) if column in used]) for number, cells in lines]
     if max(len(lines), *(len(cells) for _, cells in lines)) > MAX_ORDER + 1:
         raise UsageError(f"it has more than the limit of {MAX_ORDER} elements.")
     return lines
 
 
 def _folded(cell: str) -> str:
-    """Without what a spreadsheet or a typist changes: letter case, spaces, the kind of minus, zeros after a point."""
+    """Without what a spreadsheet or a typist changes: letter case, spaces, the kind of minus, a number's form."""
     cell = "".join(unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-").casefold().split())
-    return str(int(number[1])) if (number := _WHOLE_NUMBER.fullmatch(cell)) else cell
+    return str(float(cell) + 0).removesuffix(".0") if _NUMBER.fullmatch(cell) else cell
 
 
 def _all_numbers(cells: list[str]) -> bool:
-    return all(_WHOLE_NUMBER.fullmatch(_folded(cell)) for cell in cells)
+    return all(_folded(cell).removeprefix("-").isdecimal() and _NUMBER.fullmatch(_folded(cell)) for cell in cells)
 
 
 def _bare(lines: list[Line]) -> list[list[int]] | None:
     """The table, if it has no names: a square of numbers that count from 0 or from 1."""
-    if not all(_all_numbers(cells) and len(cells) == len(lines[0][1]) for _, cells in lines):
+    if not _all_numbers(lines[0][1]) or len(lines[0][1]) < min((len(cells) for _, cells in lines[1:]), default=0):
         return None
+    for line, cells in lines:
+        if len(cells) != len(lines[0][1]) or not _all_numbers(cells):
+            raise UsageError(f"line {line} must hold {len(lines[0][1])} whole numbers, as line {lines[0][0]} does.")
     rows = [[int(_folded(cell)) for cell in cells] for _, cells in lines]
     order, numbers = len(rows), {number for row in rows for number in row}
     if len(rows[0]) != order:

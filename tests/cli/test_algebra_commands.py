@@ -64,7 +64,11 @@ def test_a_skill_appears_once_it_stays_past_halfway():
 
 
 def test_tracking_changes_no_weight_and_refuses_what_it_cannot_do(icl, tiny_run):
-    flags = ["--recipe=tiny.yaml", "--evaluate.standard.track=[error]", "--evaluate.standard.solvers.least_squares=null"]
+    flags = [
+        "--recipe=tiny.yaml",
+        "--evaluate.standard.track=[error]",
+        "--evaluate.standard.solvers.least_squares=null",
+    ]
     icl("fit", *flags, "--out=run")
     assert_same_weights("run", tiny_run)
     last = dict(line.split(",12,") for line in icl("export", "curves", "run").out.splitlines() if ",12," in line)

@@ -47,6 +47,8 @@ def test_tables_as_people_save_them(text):
         (CLEAN.replace("a,b,e,a", "e,b,e,a"), "second row for 'e'"),
         (CLEAN.replace("a,b,e,a\n", ""), "3 elements, but 2 rows"),
         ("0,1,2\n1,2,0", "square"),
+        ("0,1,2\n1,NaN,0\n2,0,1", "line 2 must hold 3 whole numbers"),
+        ("e,a,b,\ne,a,b,e\nb,e,a,a\na,b,e,b", "name each element once"),
         ("0,1\n1,2", "not clear"),
         ("0,0,1\n0,0,1\n1,1,0", "not clear"),
         ("e,a,b\na,b,e\nb,e,a", "Name the elements"),
