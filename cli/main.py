@@ -15,6 +15,8 @@ from icl_lightning.errors import RunFailed, UsageError
 from icl_lightning.files import write_atomically
 from icl_lightning.runs import catalog
 
+from . import completion
+from .options import Allow, NewFolder, Run, Step
 from .printing import installed_command, print_outcome, print_table, print_verdicts, quoted, say
 
 app = typer.Typer(
@@ -28,14 +30,6 @@ analyze = typer.Typer(help="Look inside a trained model.", no_args_is_help=True)
 app.add_typer(analyze, name="analyze")
 # Options are long only: a short one would take letters out of these extra arguments.
 _TAKES_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
-
-Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
-Step = Annotated[int | None, typer.Option(help="Use the checkpoint kept at this step, not the latest.")]
-NewFolder = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder. By default, inside the run.")]
-Allow = Annotated[
-    list[str] | None,
-    typer.Option(metavar="MODULE", help="Let the recipe import this module: installed, or a file beside the recipe."),
-]
 
 
 @app.command(context_settings=_TAKES_SETTINGS)
@@ -186,6 +180,9 @@ def export(
         sys.stdout.writelines(lines)
     else:
         write_atomically(out, (line.encode() for line in lines))
+
+
+completion.register(app, analyze)
 
 
 def _quieten_lightning() -> None:

@@ -1,0 +1,155 @@
+"""Reading an algorithm out of a trained `CompletionTransformer`, by simplifying its weights step by step.
+
+    sparse      entries of W_QK and W_VP under 1.5 times their mean magnitude become 0
+    quantized   what is left is clustered: W_QK into two values, W_VP into three, one of them 0
+    structured  W_QK = diag(a1 I, 0) and W_VP = diag(a2 I, a3 I), if that is what the quantized weights look like
+    law         -a1 a2 = eta / N and -a1 a3 = gamma / N in all layers, where N is the batch's largest |A|^2
+
+The last is EAGLE. A sketched layer is simplified in the basis of its own sketch, where it would be diagonal.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from icl_lightning.analysis.simplification import (
+    effective_weights,
+    fit_structure,
+    out_of_basis,
+    quantized_layer,
+    sparsified,
+)
+from icl_lightning.contracts import Batch
+from icl_lightning.errors import UsageError, check_range
+from icl_lightning.models.base import Model
+from icl_lightning.models.completion import CompletionTransformer, Products
+from icl_lightning.solvers.eagle_rule import squared_norm
+from icl_lightning.tasks.base import Task
+
+MAX_PROMPTS = 65_536
+LEAST_MATCH = 0.8
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerRule:
+    """One layer's constants. With several machines, each is the mean over the heads.
+
+    Attributes:
+        a1: The diagonal of W_QK, made positive. Only its products with the other two matter.
+        a2: The diagonal of W_VP on A and B. None in the last layer, where it reaches no prediction.
+        a3: The diagonal of W_VP on C and D.
+        norm: N, the largest |A|^2 that the layer meets in the batch.
+        eta: -a1 a2 N.
+        gamma: -a1 a3 N.
+        structured_distance: The mean squared difference between the model's state and that of these constants.
+        law_distance: The same for the rule itself, which has one eta and one gamma for all layers.
+    """
+
+    a1: float
+    a2: float | None
+    a3: float
+    norm: float
+    eta: float | None
+    gamma: float
+    structured_distance: float
+    law_distance: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extraction:
+    """What was found in a model's weights.
+
+    Attributes:
+        found: Whether the weights have the structure of EAGLE. If not, there are no `layers`, `eta` or `gamma`.
+        matches: For each layer, the share of the quantized weights' squares that the structure explains, in the
+            head and the matrix where that is least.
+        errors: The mean squared error on D of the `trained` weights, and after each simplification.
+        layers: Each layer's constants.
+        eta: The fitted step of A and B. None for a model of one layer.
+        gamma: The fitted step of C and D.
+    """
+
+    found: bool
+    matches: list[float]
+    errors: dict[str, float]
+    layers: list[LayerRule]
+    eta: float | None = None
+    gamma: float | None = None
+
+
+@torch.no_grad()
+def extract_rule(model: Model, task: Task, *, examples: int = 1024) -> Extraction:
+    """Look for EAGLE in the weights. Errors, norms and distances are for one batch of so many test prompts."""
+    if not isinstance(model, CompletionTransformer):
+        raise UsageError(f"A rule can be read only from a CompletionTransformer, but this is a {type(model).__name__}.")
+    check_range("examples", examples, 1, MAX_PROMPTS)
+    fields = zip(*((each.inputs, each.targets, each.scored) for each in task.held_out("test", examples)), strict=True)
+    inputs, targets, scored = (torch.cat(field).to(model.device) for field in fields)
+    batch = Batch(inputs.to(model.reads), targets, scored)
+
+    def error(weights: Iterable[Products]) -> float:
+        *_, state = model.states(batch, weights)
+        return float(model.loss(model.read_out(state), batch))
+
+    trained, bases = effective_weights(model)
+    sparse = sparsified(model, trained)
+    quantized = list(map(quantized_layer, sparse))
+    stages = {"trained": trained, "sparse": sparse, "quantized": quantized}
+    errors = {name: error(map(out_of_basis, weights, bases)) for name, weights in stages.items()}
+
+    fits = [fit_structure(model, layer, is_last=layer is quantized[-1]) for layer in quantized]
+    constants, matches = torch.stack([each for each, _ in fits]), [match for _, match in fits]
+    a1, a2, a3 = constants.unbind(dim=1)  # Each (layer, head).
+    # With the other sign, the same structure would be no step towards the answer.
+    if not (all(match >= LEAST_MATCH for match in matches) and (a1 * a3 < 0).all() and (a1 * a2 < 0)[:-1].all()):
+        return Extraction(found=False, matches=matches, errors=errors, layers=[])
+
+    sketches = [basis[: model.columns, : model.sketch] if model.sketch else None for basis in bases]
+    structured = [
+        model.rule_factors(s, *each).multiplied(model.reads) for s, each in zip(sketches, constants, strict=True)
+    ]
+    norms = _norms_met(model, batch, structured, sketches)
+    etas, gammas = (-a1 * a2 * norms).mean(dim=1), (-a1 * a3 * norms).mean(dim=1)
+    # The least-squares fit of log(-a1 a2) = log(eta) - log(N).
+    eta, gamma = float(etas[:-1].log().mean().exp()) if len(etas) > 1 else None, float(gammas.log().mean().exp())
+    law = [factors.multiplied(model.reads) for factors in model.rule_layers(batch, eta or 0.0, gamma, sketches)]
+    errors |= {"structured": error(structured), "law": error(law)}
+
+    layers = [
+        LayerRule(
+            a1=float(a1[index].mean()),
+            a2=float(a2[index].mean()) if index < len(law) - 1 else None,
+            a3=float(a3[index].mean()),
+            norm=float(norms[index].mean()),
+            eta=float(etas[index]) if index < len(law) - 1 else None,
+            gamma=float(gammas[index]),
+            structured_distance=distances[0],
+            law_distance=distances[1],
+        )
+        for index, distances in enumerate(
+            zip(_distances(model, batch, structured), _distances(model, batch, law), strict=True)
+        )
+    ]
+    return Extraction(found=True, matches=matches, errors=errors, layers=layers, eta=eta, gamma=gamma)
+
+
+def _norms_met(
+    model: CompletionTransformer, batch: Batch, weights: list[Products], sketches: list[Tensor | None]
+) -> Tensor:
+    """The largest |A S|^2 that enters each layer, as (layer, head)."""
+    norms = []
+    for state, sketch in zip([batch.inputs, *model.states(batch, weights[:-1])], sketches, strict=True):
+        left, _, rows = model.sides(batch._replace(inputs=state))
+        if not left.square().sum().isfinite():
+            raise UsageError("The model overflows on one of these prompts, so they have no norm. Try fewer examples.")
+        norms.append(squared_norm(left[..., :rows, :], sketch).amax(dim=0).flatten())
+    return torch.stack(norms)
+
+
+def _distances(model: CompletionTransformer, batch: Batch, weights: list[Products]) -> list[float]:
+    """After the last layer only C and D are compared, since training leaves what it does to A and B open."""
+    differences = [own - other for own, other in zip(model.states(batch), model.states(batch, weights), strict=True)]
+    differences[-1] = model.read_out(differences[-1])
+    return [float(difference.square().mean()) for difference in differences]

@@ -1,0 +1,96 @@
+"""The steps that take the weights of a `CompletionTransformer` down to three constants for each layer and head."""
+
+import torch
+import torch.nn.functional as F
+from einops import einsum, rearrange, reduce, repeat
+from torch import Tensor
+
+from icl_lightning.errors import UsageError
+from icl_lightning.models.completion import CompletionTransformer, Products
+
+_THRESHOLD = 1.5
+_K_MEANS_STEPS = 20
+
+
+@torch.no_grad()
+def effective_weights(model: CompletionTransformer) -> tuple[list[Products], list[Tensor]]:
+    """The products without the freedom that changes no prediction, and each layer's basis (column, column).
+
+    Each head's W_QK gets a positive trace. The last layer writes only the mean over the copies of C and D.
+    """
+    weights, columns = model.products(), model.columns
+    if not all(matrix.isfinite().all() for layer in weights for matrix in layer):
+        raise UsageError("The model has diverged: its weights are not finite.")
+    last = weights[-1].value_projection
+    last[..., :columns] = 0
+    mean = reduce(last[..., columns:], "... (copy column) -> ... column", "mean", copy=model.machines)
+    last[..., columns:] = repeat(mean, "... column -> ... (copy column)", copy=model.machines)
+
+    layers, bases = [], []
+    for query_key, value_projection in weights:
+        sign = torch.where(einsum(query_key, "head column column -> head") < 0, -1, 1).view(-1, 1, 1)
+        basis = torch.eye(query_key.shape[-1]).to(query_key)
+        if model.sketch:
+            block = (sign * query_key)[0, :columns, :columns]
+            basis[:columns, :columns] = torch.linalg.eigh(block + block.mT).eigenvectors.flip(-1)
+        layers.append(Products(*(basis.mT @ (sign * matrix) @ basis for matrix in (query_key, value_projection))))
+        bases.append(basis)
+    return layers, bases
+
+
+def out_of_basis(layer: Products, basis: Tensor) -> Products:
+    """The products as they act on the state."""
+    return Products(*(basis @ matrix @ basis.mT for matrix in layer))
+
+
+def sparsified(model: CompletionTransformer, weights: list[Products]) -> list[Products]:
+    """Without the small entries. A head's mean magnitude is over the entries that can differ from 0, and matter."""
+
+    def sparsify(matrices: Tensor, live: Tensor) -> Tensor:
+        mean = matrices.abs().sum(dim=(1, 2), keepdim=True) / live.sum(dim=(1, 2), keepdim=True)
+        return matrices * (matrices.abs() >= _THRESHOLD * mean)
+
+    read = model.reads.any(dim=1).unsqueeze(-1)
+    column = torch.arange(read.shape[1], device=read.device)
+    first_written = [0] * (len(weights) - 1) + [model.columns]
+    return [
+        Products(sparsify(layer.query_key, read & read.mT), sparsify(layer.value_projection, read & (column >= first)))
+        for layer, first in zip(weights, first_written, strict=True)
+    ]
+
+
+def quantized_layer(layer: Products) -> Products:
+    """W_QK with one value besides 0, and W_VP with two."""
+    return Products(_k_means(layer.query_key, [0.5]), _k_means(layer.value_projection, [0.0, 1.0]))
+
+
+def _k_means(matrices: Tensor, quantiles: list[float]) -> Tensor:
+    """Each head's entries, moved to their centres. One is held at 0; the rest start at quantiles of what is not 0."""
+    entries = rearrange(matrices, "head row column -> head (row column) 1")
+    starts = entries.where(entries != 0, torch.nan).nanquantile(torch.tensor(quantiles).to(entries), dim=1)
+    centres = rearrange(starts.nan_to_num(), "centre head 1 -> head 1 centre")
+    for _ in range(_K_MEANS_STEPS):
+        nearest = (entries - F.pad(centres, (1, 0))).abs().argmin(dim=-1)
+        members = F.one_hot(nearest, len(quantiles) + 1)[..., 1:]
+        centres = (members * entries).sum(dim=1, keepdim=True) / members.sum(dim=1, keepdim=True).clamp(min=1)
+    return (members * centres).sum(dim=-1).view_as(matrices)
+
+
+def fit_structure(model: CompletionTransformer, layer: Products, is_last: bool) -> tuple[Tensor, float]:
+    """The nearest a1, a2 and a3, as (3, head), and the least share of a head's matrix that they explain."""
+    one = torch.ones(model.machines).to(model.reads)
+    sketch = torch.eye(model.columns, model.sketch).to(one) if model.sketch else None
+    p1, p2 = model.rule_factors(sketch, one, one, 0 * one).multiplied(model.reads)
+    _, p3 = model.rule_factors(sketch, one, 0 * one, one).multiplied(model.reads)
+
+    def dot(first: Tensor, second: Tensor) -> Tensor:
+        return einsum(first, second, "head row column, head row column -> head")
+
+    pairs = ((layer.query_key, p1), (layer.value_projection, p2), (layer.value_projection, p3))
+    constants = torch.stack([dot(matrix, pattern) / dot(pattern, pattern) for matrix, pattern in pairs])
+    e1, e2, e3 = (constant.square() * dot(p, p) for constant, (_, p) in zip(constants, pairs, strict=True))
+    # The two blocks of W_VP are judged apart, or a large a3 would vouch for any block on A and B.
+    on_left, on_right = layer.value_projection.tensor_split([model.columns], dim=-1)
+    shares = [e1 / dot(layer.query_key, layer.query_key), e3 / dot(on_right, on_right)]
+    shares += [] if is_last else [e2 / dot(on_left, on_left)]
+    return constants, float(torch.stack(shares).nan_to_num().min())

@@ -1,0 +1,33 @@
+description: Four layers of linear attention learn to complete a matrix, and their weights spell out EAGLE
+cost: 1 minute on 2 cores
+seed: 0
+
+data:
+  class_path: icl_lightning.CompletionTask
+  init_args:
+    batch_size: 128
+    training_scale: 1.3
+
+model:
+  class_path: icl_lightning.CompletionTransformer
+  init_args:
+    layers: 4
+    init_std: 0.02
+    optimizer:
+      class_path: icl_lightning.Muon
+      init_args: {lr: 0.006}
+
+trainer:
+  max_steps: 4000
+  gradient_clip_val: 0.01  # Most batches hold a prompt that blows up.
+  precision: 32-true
+
+evaluate:
+  standard:
+    examples: 1280
+    solvers:
+      direct: {class_path: icl_lightning.CompletionSolver, init_args: {method: direct}}
+      eagle_4_steps: {class_path: icl_lightning.CompletionSolver, init_args: {max_iterations: 4}}
+
+expect:
+  - {metric: error, at_most: 0.002, source: this project's target}
