@@ -1,5 +1,6 @@
 """`icl analyze`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -78,3 +79,39 @@ def trace(
         notes = {"right": answer == traced.answer, "oracle stop": loop == traced.needed, "surest": loop == surest}
         lines.append([str(loop), answer, f"{doubt:.2g}", ", ".join(note for note, holds in notes.items() if holds)])
     print_table(["loop", "answer", "doubt", ""], lines, f"The right answer is {traced.answer}")
+
+
+@analyze.command()
+def extract(
+    run: Run,
+    examples: Annotated[int, typer.Option(help="Unseen prompts. The norm N is the largest among them.")] = 1024,
+    step: Step = None,
+    out: NewFolder = None,
+    allow: Allow = None,
+) -> None:
+    """Read the update rule out of a matrix completion model's weights, and draw them."""
+    from icl_lightning.runs.analyzing import Analysis
+
+    from .completion_printing import print_extraction
+
+    analysis = Analysis(run, allow or [], step, out)
+    extraction, outcome = analysis.extract(examples)
+    print_extraction(analysis.model, extraction)
+    say(f"Results and figures are in {quoted(outcome.folder.path)}")
+
+
+@analyze.command()
+def eagle(
+    size: Annotated[int, typer.Option(help="The rows and columns of A.")] = 240,
+    seed: Annotated[int, typer.Option(help="Seeds the matrices and the sketches.")] = 0,
+    max_iterations: Annotated[int, typer.Option(help="Give up on a method after so many.")] = 20_000,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder. By default, under runs/.")] = None,
+) -> None:
+    """Sweep the EAGLE solver over condition number, machines, diversity and sketch rank. It needs no run."""
+    from icl_lightning.runs.solver_sweeps import sweep_eagle
+
+    from .completion_printing import print_sweeps
+
+    table, folder = sweep_eagle(size, seed, max_iterations, out)
+    print_sweeps(table)
+    say(f"Results and figures are in {quoted(folder.path)}")

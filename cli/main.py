@@ -15,8 +15,8 @@ from icl_lightning.errors import RunFailed, UsageError
 from icl_lightning.files import write_atomically
 from icl_lightning.runs import catalog
 
-from . import completion
 from .analyze import analyze
+from .complete import complete
 from .options import Allow, NewFolder, Run, Step
 from .printing import installed_command, print_outcome, print_table, print_verdicts, quoted, say
 
@@ -168,7 +168,7 @@ def export(
         write_atomically(out, (line.encode() for line in lines))
 
 
-completion.register(app, analyze)
+app.command()(complete)
 
 
 def _quieten_lightning() -> None:

@@ -1,20 +1,16 @@
 """Figures of a completion model's weights, and of the solver's sweeps."""
 
-import io
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
-from matplotlib import rc_context
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, ScalarFormatter
 
 from icl_lightning.analysis.eagle_sweeps import TARGET_ERROR, TRACED_CONDITION
+from icl_lightning.analysis.figures import tidy
 from icl_lightning.analysis.results import LabelledRow
 from icl_lightning.analysis.simplification import effective_weights
-from icl_lightning.files import write_atomically
 from icl_lightning.models.completion import CompletionTransformer
 
 _MOST_LAYERS_DRAWN = 16
@@ -61,7 +57,7 @@ def draw_sweeps(table: Sequence[LabelledRow], max_iterations: int) -> Figure:
             missed = settings[np.isinf(iterations)]
             panel.plot(settings, iterations, c=colour, marker=marker, ms=4, label=label)
             panel.plot(missed, np.full_like(missed, max_iterations), marker, c=colour, ms=6, fillstyle="none")
-        _style(panel, axis, f"iterations to an error of {TARGET_ERROR:g}")
+        tidy(panel).set(xlabel=axis, ylabel=f"iterations to an error of {TARGET_ERROR:g}")
         if sweep == "machines":
             panel.set(xticks=settings, ylim=(0, 1.5 * panel.get_ylim()[1]))
         else:
@@ -81,23 +77,7 @@ def draw_convergence(table: Sequence[LabelledRow]) -> Figure:
     for method, (label, colour, _) in _STYLES.items():
         if rows := [row for _, row in table if (row.evaluation, row.predictor) == ("convergence", method)]:
             panel.loglog([row.x for row in rows], [row.value for row in rows], c=colour, label=label)
-    _style(panel, "iterations", "relative error")
+    tidy(panel).set(xlabel="iterations", ylabel="relative error")
     panel.set_title(f"condition number {TRACED_CONDITION:,.0f}", fontsize=10)
     figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     return figure
-
-
-def save_figure(figure: Figure, folder: Path, name: str) -> None:
-    """As PNG and PDF."""
-    for extension in ("png", "pdf"):
-        content = io.BytesIO()
-        with rc_context({"pdf.fonttype": 42}):  # Publishers refuse matplotlib's default, Type 3 fonts.
-            figure.savefig(content, format=extension, dpi=200)
-        write_atomically(folder / f"{name}.{extension}", [content.getbuffer()])
-
-
-def _style(panel: Axes, xlabel: str, ylabel: str) -> None:
-    panel.spines[["top", "right"]].set_visible(False)
-    panel.grid(alpha=0.25, linewidth=0.5)
-    panel.tick_params(labelsize=9)
-    panel.set(xlabel=xlabel, ylabel=ylabel)

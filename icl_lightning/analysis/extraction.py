@@ -5,18 +5,22 @@
     structured  W_QK = diag(a1 I, 0) and W_VP = diag(a2 I, a3 I), if that is what the quantized weights look like
     law         -a1 a2 = eta / N and -a1 a3 = gamma / N in all layers, where N is the batch's largest |A|^2
 
-The last is EAGLE. A sketched layer is simplified in the basis of its own sketch, where it would be diagonal.
+The last is EAGLE. A sketched layer is simplified in the bases where it would be diagonal: it has S S^T and T T^T in
+place of I on the columns of A. The published rule has T = S.
 """
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import torch
 from torch import Tensor
 
+from icl_lightning.analysis.results import MODEL, Row
 from icl_lightning.analysis.simplification import (
     effective_weights,
     fit_structure,
+    leading_sketches,
     out_of_basis,
     quantized_layer,
     sparsified,
@@ -24,7 +28,7 @@ from icl_lightning.analysis.simplification import (
 from icl_lightning.contracts import Batch
 from icl_lightning.errors import UsageError, check_range
 from icl_lightning.models.base import Model
-from icl_lightning.models.completion import CompletionTransformer, Products
+from icl_lightning.models.completion import CompletionTransformer, Products, Sketches
 from icl_lightning.solvers.eagle_rule import squared_norm
 from icl_lightning.tasks.base import Task
 
@@ -45,6 +49,7 @@ class LayerRule:
         gamma: -a1 a3 N.
         structured_distance: The mean squared difference between the model's state and that of these constants.
         law_distance: The same for the rule itself, which has one eta and one gamma for all layers.
+        overlap: With a sketch of rank r, |S^T T|_F^2 / r: 1 if the layer changes the columns that it attends on.
     """
 
     a1: float
@@ -55,6 +60,7 @@ class LayerRule:
     gamma: float
     structured_distance: float
     law_distance: float
+    overlap: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +83,20 @@ class Extraction:
     layers: list[LayerRule]
     eta: float | None = None
     gamma: float | None = None
+
+    def rows(self) -> list[Row]:
+        """As rows of `results.csv`, with the layer as `x`."""
+        found: list[tuple[str, str, int | None, float | None]] = [(MODEL, "found", None, int(self.found))]
+        found += [(stage, "error", None, error) for stage, error in self.errors.items()]
+        found += [("law", "fitted_eta", None, self.eta), ("law", "fitted_gamma", None, self.gamma)]
+        found += [(MODEL, "match", number, match) for number, match in enumerate(self.matches, start=1)]
+        for number, layer in enumerate(self.layers, start=1):
+            found += [(MODEL, name, number, value) for name, value in asdict(layer).items()]
+        return [
+            Row("extraction", predictor, metric, x, value, math.nan, math.nan)
+            for predictor, metric, x, value in found
+            if value is not None
+        ]
 
 
 @torch.no_grad()
@@ -106,7 +126,7 @@ def extract_rule(model: Model, task: Task, *, examples: int = 1024) -> Extractio
     if not (all(match >= LEAST_MATCH for match in matches) and (a1 * a3 < 0).all() and (a1 * a2 < 0)[:-1].all()):
         return Extraction(found=False, matches=matches, errors=errors, layers=[])
 
-    sketches = [basis[: model.columns, : model.sketch] if model.sketch else None for basis in bases]
+    sketches = [leading_sketches(model, each) for each in bases]
     structured = [
         model.rule_factors(s, *each).multiplied(model.reads) for s, each in zip(sketches, constants, strict=True)
     ]
@@ -127,6 +147,7 @@ def extract_rule(model: Model, task: Task, *, examples: int = 1024) -> Extractio
             gamma=float(gammas[index]),
             structured_distance=distances[0],
             law_distance=distances[1],
+            overlap=_overlap(*sketches[index]) if index < len(law) - 1 else None,
         )
         for index, distances in enumerate(
             zip(_distances(model, batch, structured), _distances(model, batch, law), strict=True)
@@ -135,12 +156,14 @@ def extract_rule(model: Model, task: Task, *, examples: int = 1024) -> Extractio
     return Extraction(found=True, matches=matches, errors=errors, layers=layers, eta=eta, gamma=gamma)
 
 
-def _norms_met(
-    model: CompletionTransformer, batch: Batch, weights: list[Products], sketches: list[Tensor | None]
-) -> Tensor:
+def _overlap(s: Tensor | None, t: Tensor | None) -> float | None:
+    return None if s is None or t is None else float((s.mT @ t).square().sum() / s.shape[-1])
+
+
+def _norms_met(model: CompletionTransformer, batch: Batch, weights: list[Products], sketches: list[Sketches]) -> Tensor:
     """The largest |A S|^2 that enters each layer, as (layer, head)."""
     norms = []
-    for state, sketch in zip([batch.inputs, *model.states(batch, weights[:-1])], sketches, strict=True):
+    for state, (sketch, _) in zip([batch.inputs, *model.states(batch, weights[:-1])], sketches, strict=True):
         left, _, rows = model.sides(batch._replace(inputs=state))
         if not left.square().sum().isfinite():
             raise UsageError("The model overflows on one of these prompts, so they have no norm. Try fewer examples.")

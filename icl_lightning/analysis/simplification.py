@@ -6,17 +6,18 @@ from einops import einsum, rearrange, reduce, repeat
 from torch import Tensor
 
 from icl_lightning.errors import UsageError
-from icl_lightning.models.completion import CompletionTransformer, Products
+from icl_lightning.models.completion import CompletionTransformer, Products, Sketches
 
 _THRESHOLD = 1.5
 _K_MEANS_STEPS = 20
 
 
 @torch.no_grad()
-def effective_weights(model: CompletionTransformer) -> tuple[list[Products], list[Tensor]]:
-    """The products without the freedom that changes no prediction, and each layer's basis (column, column).
+def effective_weights(model: CompletionTransformer) -> tuple[list[Products], list[Products]]:
+    """The products without the freedom that changes no prediction, and the basis (column, column) of each.
 
     Each head's W_QK gets a positive trace. The last layer writes only the mean over the copies of C and D.
+    In a sketched layer, the basis makes the block on A and B as diagonal as it can be.
     """
     weights, columns = model.products(), model.columns
     if not all(matrix.isfinite().all() for layer in weights for matrix in layer):
@@ -29,18 +30,28 @@ def effective_weights(model: CompletionTransformer) -> tuple[list[Products], lis
     layers, bases = [], []
     for query_key, value_projection in weights:
         sign = torch.where(einsum(query_key, "head column column -> head") < 0, -1, 1).view(-1, 1, 1)
-        basis = torch.eye(query_key.shape[-1]).to(query_key)
-        if model.sketch:
-            block = (sign * query_key)[0, :columns, :columns]
-            basis[:columns, :columns] = torch.linalg.eigh(block + block.mT).eigenvectors.flip(-1)
-        layers.append(Products(*(basis.mT @ (sign * matrix) @ basis for matrix in (query_key, value_projection))))
-        bases.append(basis)
+        matrices = sign * query_key, sign * value_projection
+        bases.append(Products(*(_basis(model, matrix[0]) for matrix in matrices)))
+        layers.append(Products(*(basis.mT @ each @ basis for each, basis in zip(matrices, bases[-1], strict=True))))
     return layers, bases
 
 
-def out_of_basis(layer: Products, basis: Tensor) -> Products:
+def _basis(model: CompletionTransformer, matrix: Tensor) -> Tensor:
+    basis, n = torch.eye(len(matrix)).to(matrix), model.columns
+    if model.sketch:
+        values, vectors = torch.linalg.eigh(matrix[:n, :n] + matrix[:n, :n].mT)
+        basis[:n, :n] = vectors[:, values.abs().argsort(descending=True)]
+    return basis
+
+
+def leading_sketches(model: CompletionTransformer, bases: Products) -> Sketches:
+    """The first directions of a layer's two bases."""
+    return Sketches(*(basis[: model.columns, : model.sketch] for basis in bases)) if model.sketch else Sketches()
+
+
+def out_of_basis(layer: Products, bases: Products) -> Products:
     """The products as they act on the state."""
-    return Products(*(basis @ matrix @ basis.mT for matrix in layer))
+    return Products(*(basis @ matrix @ basis.mT for matrix, basis in zip(layer, bases, strict=True)))
 
 
 def sparsified(model: CompletionTransformer, weights: list[Products]) -> list[Products]:
@@ -80,8 +91,8 @@ def fit_structure(model: CompletionTransformer, layer: Products, is_last: bool) 
     """The nearest a1, a2 and a3, as (3, head), and the least share of a head's matrix that they explain."""
     one = torch.ones(model.machines).to(model.reads)
     sketch = torch.eye(model.columns, model.sketch).to(one) if model.sketch else None
-    p1, p2 = model.rule_factors(sketch, one, one, 0 * one).multiplied(model.reads)
-    _, p3 = model.rule_factors(sketch, one, 0 * one, one).multiplied(model.reads)
+    p1, p2 = model.rule_factors(Sketches(sketch, sketch), one, one, 0 * one).multiplied(model.reads)
+    _, p3 = model.rule_factors(Sketches(sketch, sketch), one, 0 * one, one).multiplied(model.reads)
 
     def dot(first: Tensor, second: Tensor) -> Tensor:
         return einsum(first, second, "head row column, head row column -> head")

@@ -36,6 +36,13 @@ class Products(NamedTuple):
     value_projection: Tensor
 
 
+class Sketches(NamedTuple):
+    """Orthonormal (column, rank): S, on which a layer attends, and T, which it changes. None is all columns."""
+
+    keys: Tensor | None = None
+    values: Tensor | None = None
+
+
 class Factors(NamedTuple):
     """W_Q, W_K and W_V, each (head, read, rank), on the columns that a head reads, and W_P (head, column, rank)."""
 
@@ -101,7 +108,10 @@ class CompletionTransformer(Model):
         super().__init__(spec, **kwargs)
         self.columns, self.machines, self.sketch = spec.input_size - spec.output_size, machines, sketch
         if spec.inputs != "vectors" or spec.loss != "squared_error" or spec.causal or self.columns < 1:
-            raise UsageError("CompletionTransformer needs the rows of a matrix, as CompletionTask gives them.")
+            raise UsageError(
+                "CompletionTransformer needs the rows of a matrix, as CompletionTask gives them: it has no read-in "
+                "and no causal mask. For other tasks, use Transformer with mixer: linear."
+            )
         check_range("layers", layers, 1, MAX_LAYERS)
         check_range("init_std", init_std, 0)
         check_regime(self.columns, machines, sketch)
@@ -139,19 +149,17 @@ class CompletionTransformer(Model):
         """
         model = cls(spec, **kwargs).to(batch.inputs)
         sketches = random_sketches(batch.inputs[..., : model.columns], model.sketch, rng)
-        rule = model.rule_layers(batch, eta, gamma, sketches)
+        rule = model.rule_layers(batch, eta, gamma, (Sketches(s, s) for s in sketches))
         for layer, factors in zip(cast(Iterable[_Heads], model.layers), rule, strict=False):
             layer.assign(factors)
         return model.eval()
 
-    def rule_layers(
-        self, batch: Batch, eta: float, gamma: float, sketches: Iterable[Tensor | None]
-    ) -> Iterator[Factors]:
-        """The rule's weights for each sketch in turn. It takes each norm from its own state."""
+    def rule_layers(self, batch: Batch, eta: float, gamma: float, sketches: Iterable[Sketches]) -> Iterator[Factors]:
+        """The rule's weights for each layer in turn. It takes each norm from its own state."""
         left, right, rows = self.sides(batch)
-        for sketch in sketches:
-            left, right, norms = step_with_batch_norm(left, right, rows, eta, gamma, sketch)
-            yield self.rule_factors(sketch, torch.ones_like(norms), -eta / norms, -gamma / norms)
+        for pair in sketches:
+            left, right, norms = step_with_batch_norm(left, right, rows, eta, gamma, *pair)
+            yield self.rule_factors(pair, torch.ones_like(norms), -eta / norms, -gamma / norms)
 
     def sides(self, batch: Batch) -> tuple[Tensor, Tensor, int]:
         """The prompts as the rule takes them: each machine's [A; B], the shared [C; 0], and the rows of A."""
@@ -161,17 +169,17 @@ class CompletionTransformer(Model):
         left, right = batch.inputs[..., : self.columns], batch.inputs[..., self.columns :]
         return split_columns(left, self.machines), right.unsqueeze(-3), rows
 
-    def rule_factors(self, sketch: Tensor | None, a1: Tensor, a2: Tensor, a3: Tensor) -> Factors:
-        """A layer with W_QK = diag(a1 S S^T, 0) and W_VP = diag(a2 S S^T, a3 I). The constants are (head,).
+    def rule_factors(self, sketches: Sketches, a1: Tensor, a2: Tensor, a3: Tensor) -> Factors:
+        """A layer with W_QK = diag(a1 S S^T, 0) and W_VP = diag(a2 T T^T, a3 I). The constants are (head,).
 
         A head changes its own columns of A and B, and adds its share to every copy of C and D.
         """
         heads, read, _ = self.reads.shape
         own, hidden = self.columns // heads, self.spec.output_size
-        s = torch.eye(own).to(self.reads) if sketch is None else sketch
+        s, t = (torch.eye(own).to(self.reads) if each is None else each for each in sketches)
         key = F.pad(s, (0, 0 if self.sketch else hidden, 0, hidden)).expand(heads, read, -1)
-        value = torch.block_diag(s, torch.eye(hidden).to(s)).expand(heads, read, -1)
-        to_left = self.reads[:, :own].mT @ s
+        value = torch.block_diag(t, torch.eye(hidden).to(t)).expand(heads, read, -1)
+        to_left = self.reads[:, :own].mT @ t
         to_right = self.reads[:, own:].mT.mean(dim=0)
         a1, a2, a3 = (rearrange(constant, "head -> head 1 1") for constant in (a1, a2, a3))
         return Factors(a1 * key, key, value, torch.cat([a2 * to_left, a3 * to_right], dim=-1))

@@ -5,6 +5,9 @@ from functools import partial
 from pathlib import Path
 
 from icl_lightning.analysis import algorithm, local_function
+from icl_lightning.analysis.completion_figures import draw_weights
+from icl_lightning.analysis.extraction import Extraction, extract_rule
+from icl_lightning.analysis.figures import save_figure
 from icl_lightning.analysis.loop_figures import save_loop_figures
 from icl_lightning.analysis.loops import Trace, scores_by_loop, trace
 from icl_lightning.analysis.results import MODEL, Row
@@ -67,6 +70,14 @@ class Analysis:
     def trace(self, query: str, cap: int | None) -> Trace:
         _check_loops(cap)
         return trace(self.model, self.task, query, cap)
+
+    def extract(self, examples: int) -> tuple[Extraction, Outcome]:
+        extraction = extract_rule(self.model, self.task, examples=examples)
+
+        def draw(_: list[Row], folder: Path) -> None:
+            save_figure(draw_weights(self.model), folder, "weights")
+
+        return extraction, self._record(extraction.rows, "layer", draw)
 
     def _record(self, measure: Callable[[], list[Row]], axis: str, draw: Draw | None = None) -> Outcome:
         return Outcome(*record(measure, self.folder, self.out, self.recipe.config, axis, self.step, draw), [])

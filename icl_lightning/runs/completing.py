@@ -9,7 +9,7 @@ import numpy as np
 
 from icl_lightning.analysis.results import csv_line
 from icl_lightning.errors import RunFailed, UsageError
-from icl_lightning.runs.tables import MAX_CELLS, Layout, Table
+from icl_lightning.runs.matrix_text import MAX_CELLS, Layout, Table
 
 MAX_FILE_BYTES = 256 * 2**20
 _SEPARATOR_OF = {".csv": ",", ".tsv": "\t"}

@@ -30,12 +30,16 @@ def check_regime(columns: int, machines: int, sketch: int | None) -> None:
             raise UsageError("Give machines or sketch, not both.")
 
 
-def left_direction(left: Tensor, rows: int, sketch: Tensor | None = None) -> Tensor:
-    """[At; Bt] At^T At S^T, from `left` (..., row, column) whose first `rows` are A, and `sketch` (column, rank)."""
-    if sketch is not None:
-        return left_direction(left @ sketch, rows) @ sketch.mT
+def left_direction(left: Tensor, rows: int, sketch: Tensor | None = None, target: Tensor | None = None) -> Tensor:
+    """[At; Bt] At^T A T T^T, from `left` (..., row, column) whose first `rows` are A.
+
+    S is `sketch` (column, rank). So is T, in EAGLE, but a trained layer may have a `target` of its own.
+    """
     a = left[..., :rows, :]
-    return (left @ a.mT) @ a if rows < a.shape[-1] else left @ (a.mT @ a)  # Through the smaller Gram matrix.
+    if sketch is None:
+        return (left @ a.mT) @ a if rows < a.shape[-1] else left @ (a.mT @ a)  # Through the smaller Gram matrix.
+    thin, target = left @ sketch, sketch if target is None else target
+    return thin @ (thin[..., :rows, :].mT @ (a @ target)) @ target.mT
 
 
 def right_direction(left: Tensor, right: Tensor, rows: int, sketch: Tensor | None = None) -> Tensor:
@@ -70,7 +74,7 @@ def random_sketches(left: Tensor, rank: int | None, rng: torch.Generator | None)
 
 
 def step_with_batch_norm(
-    left: Tensor, right: Tensor, rows: int, eta: float, gamma: float, sketch: Tensor | None
+    left: Tensor, right: Tensor, rows: int, eta: float, gamma: float, sketch: Tensor | None, target: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A step as fixed weights must take it: with one norm N for all prompts, the largest among them.
 
@@ -79,7 +83,7 @@ def step_with_batch_norm(
     """
     norms = squared_norm(left[..., :rows, :], sketch).amax(dim=0)
     return (
-        left - eta / norms * left_direction(left, rows, sketch),
+        left - eta / norms * left_direction(left, rows, sketch, target),
         right - (gamma / norms * right_direction(left, right, rows, sketch)).mean(dim=-3, keepdim=True),
         norms.flatten(),
     )

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from icl_lightning.contracts import Batch, Spec
 from icl_lightning.errors import check_range
-from icl_lightning.tasks.base import Score, Split, Task
+from icl_lightning.tasks.base import Score, Task
 
 MAX_SIDE = 1024
 
@@ -30,8 +30,9 @@ class CompletionTask(Task):
         rank: The rank s of X = R_1 R_2^T / sqrt(s).
         decay: Column i of both factors has the variance `decay ** i`, for i = 1 .. s.
         noise_variance: The variance of normal noise on every entry, those of D included.
-        training_scale: Training matrices are multiplied by it, and held-out ones never. Linear attention blows up on
-            a matrix larger than those it trained on, so a value over 1 buys a margin.
+        training_scale: Multiplies the training matrices, and no held-out ones. Linear attention blows up on a matrix
+            larger than those it trained on, so a value over 1 buys a margin.
+        max_training_norm: Then shrinks each training matrix whose |A A^T|_F, a little over |A|_2^2, is larger.
     """
 
     axis = "prompts"
@@ -47,16 +48,20 @@ class CompletionTask(Task):
         decay: float = 0.7,
         noise_variance: float = 0.0,
         training_scale: float = 1.0,
+        max_training_norm: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.rows, self.columns, self.hidden_rows, self.hidden_columns = rows, columns, hidden_rows, hidden_columns
-        self.rank, self.decay, self.noise_variance, self.training_scale = rank, decay, noise_variance, training_scale
+        self.rank, self.decay, self.noise_variance = rank, decay, noise_variance
+        self.training_scale, self.max_training_norm = training_scale, max_training_norm
         for name in ("rows", "columns", "hidden_rows", "hidden_columns", "rank"):
             check_range(name, getattr(self, name), 1, MAX_SIDE)
         check_range("decay", decay, 1e-6, 1)
         check_range("noise_variance", noise_variance, 0)
         check_range("training_scale", training_scale, 1e-3, 1e3)
+        if max_training_norm is not None:
+            check_range("max_training_norm", max_training_norm, 1e-6)
 
     @property
     def spec(self) -> Spec:
@@ -83,8 +88,13 @@ class CompletionTask(Task):
         scored = torch.arange(height, device=rng.device) >= self.rows
         return Batch(matrices, targets, repeat(scored, "row -> prompt row", prompt=count))
 
-    def batch(self, split: Split, index: int, device: torch.device | str = "cpu") -> Batch:
-        batch, scale = super().batch(split, index, device), self.training_scale if split == "train" else 1.0
+    def _training_batch(self, rng: torch.Generator, stage: dict[str, int]) -> Batch:
+        batch = super()._training_batch(rng, stage)
+        scale: Tensor | float = self.training_scale
+        if self.max_training_norm is not None:
+            a = batch.inputs[:, : self.rows, : self.columns]
+            room = self.max_training_norm / torch.linalg.matrix_norm(a @ a.mT, keepdim=True)
+            scale = room.sqrt().clamp(max=self.training_scale)
         return batch._replace(inputs=scale * batch.inputs, targets=scale * batch.targets)
 
     def score(self, predictions: Tensor, batch: Batch) -> dict[str, Score]:

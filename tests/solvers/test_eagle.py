@@ -156,7 +156,7 @@ def test_the_learned_constants_do_not_converge_with_a_matrixs_own_norm(rng):
     for constants in ((1, 1.9), (1 / 3, 1)):
         left, right = torch.cat([a, b])[None, None], torch.cat([c, torch.zeros(2, 2)])[None, None]
         for _ in range(20):
-            left, right, _ = step_with_batch_norm(left, right, 6, *constants, None)
+            left, right, _ = step_with_batch_norm(left, right, 6, *constants, None, None)
         errors[constants] = relative_error(-right[0, 0, 6:], by_numpy(a, b, c))
     assert errors[1, 1.9] > 1e-2 and errors[1 / 3, 1] < 1e-12
 

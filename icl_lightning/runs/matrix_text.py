@@ -11,7 +11,7 @@ from itertools import islice, pairwise, takewhile
 import numpy as np
 
 from icl_lightning.errors import UsageError, check_range
-from icl_lightning.runs.cells import Kind, kind, plain, reads_two_ways, value
+from icl_lightning.runs.matrix_cells import Kind, kind, plain, reads_two_ways, value
 
 MAX_CELLS = 10_000_000
 _SEPARATORS = "\t;|, "  # The rarer in labels and numbers, the earlier.
