@@ -19,11 +19,12 @@ from torch import Tensor
 from icl_lightning.analysis.results import MODEL, Row
 from icl_lightning.analysis.simplification import (
     effective_weights,
-    fit_structure,
     leading_sketches,
+    nearest_constants,
     out_of_basis,
     quantized_layer,
     sparsified,
+    structure_match,
 )
 from icl_lightning.contracts import Batch
 from icl_lightning.errors import UsageError, check_range
@@ -119,8 +120,9 @@ def extract_rule(model: Model, task: Task, *, examples: int = 1024) -> Extractio
     stages = {"trained": trained, "sparse": sparse, "quantized": quantized}
     errors = {name: error(map(out_of_basis, weights, bases)) for name, weights in stages.items()}
 
-    fits = [fit_structure(model, layer, is_last=layer is quantized[-1]) for layer in quantized]
-    constants, matches = torch.stack([each for each, _ in fits]), [match for _, match in fits]
+    matches = [structure_match(model, layer, is_last=layer is quantized[-1]) for layer in quantized]
+    # From the trained weights, since clustering may merge an a2 and an a3 that are close.
+    constants = torch.stack([nearest_constants(model, layer) for layer in trained])
     a1, a2, a3 = constants.unbind(dim=1)  # Each (layer, head).
     # With the other sign, the same structure would be no step towards the answer.
     if not (all(match >= LEAST_MATCH for match in matches) and (a1 * a3 < 0).all() and (a1 * a2 < 0)[:-1].all()):

@@ -87,21 +87,25 @@ def _k_means(matrices: Tensor, quantiles: list[float]) -> Tensor:
     return (members * centres).sum(dim=-1).view_as(matrices)
 
 
-def fit_structure(model: CompletionTransformer, layer: Products, is_last: bool) -> tuple[Tensor, float]:
-    """The nearest a1, a2 and a3, as (3, head), and the least share of a head's matrix that they explain."""
+def nearest_constants(model: CompletionTransformer, layer: Products) -> Tensor:
+    """The least-squares a1, a2 and a3, as (3, head)."""
+    return torch.stack([_dot(part, pattern) / _dot(pattern, pattern) for part, pattern in _parts(model, layer)])
+
+
+def structure_match(model: CompletionTransformer, layer: Products, is_last: bool) -> float:
+    """The least share of a part's squares that its pattern explains, in any head."""
+    shares = [_dot(part, p).square() / (_dot(part, part) * _dot(p, p)) for part, p in _parts(model, layer)]
+    return float(torch.stack(shares[::2] if is_last else shares).nan_to_num().min())
+
+
+def _parts(model: CompletionTransformer, layer: Products) -> list[tuple[Tensor, Tensor]]:
+    """W_QK and the two sides of W_VP, each with its pattern. Apart, a large a3 cannot vouch for a2's block."""
     one = torch.ones(model.machines).to(model.reads)
     sketch = torch.eye(model.columns, model.sketch).to(one) if model.sketch else None
-    p1, p2 = model.rule_factors(Sketches(sketch, sketch), one, one, 0 * one).multiplied(model.reads)
-    _, p3 = model.rule_factors(Sketches(sketch, sketch), one, 0 * one, one).multiplied(model.reads)
+    rule = model.rule_factors(Sketches(sketch, sketch), one, one, one).multiplied(model.reads)
+    parts, patterns = ((qk, *vp.tensor_split([model.columns], dim=-1)) for qk, vp in (layer, rule))
+    return list(zip(parts, patterns, strict=True))
 
-    def dot(first: Tensor, second: Tensor) -> Tensor:
-        return einsum(first, second, "head row column, head row column -> head")
 
-    pairs = ((layer.query_key, p1), (layer.value_projection, p2), (layer.value_projection, p3))
-    constants = torch.stack([dot(matrix, pattern) / dot(pattern, pattern) for matrix, pattern in pairs])
-    e1, e2, e3 = (constant.square() * dot(p, p) for constant, (_, p) in zip(constants, pairs, strict=True))
-    # The two blocks of W_VP are judged apart, or a large a3 would vouch for any block on A and B.
-    on_left, on_right = layer.value_projection.tensor_split([model.columns], dim=-1)
-    shares = [e1 / dot(layer.query_key, layer.query_key), e3 / dot(on_right, on_right)]
-    shares += [] if is_last else [e2 / dot(on_left, on_left)]
-    return constants, float(torch.stack(shares).nan_to_num().min())
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    return einsum(first, second, "head row column, head row column -> head")

@@ -6,7 +6,9 @@ data:
   class_path: icl_lightning.CompletionTask
   init_args:
     batch_size: 128
-    training_scale: 1.3
+    # The layers diverge past the largest norm of training. About 1 test prompt in 100,000 has over 96.
+    training_scale: 1.7
+    max_training_norm: 96
 
 model:
   class_path: icl_lightning.CompletionTransformer
@@ -15,11 +17,11 @@ model:
     init_std: 0.02
     optimizer:
       class_path: icl_lightning.Muon
-      init_args: {lr: 0.006}
+      init_args: {lr: 0.003}
 
 trainer:
-  max_steps: 4000
-  gradient_clip_val: 0.01  # Most batches hold a prompt that blows up.
+  max_steps: 5000
+  gradient_clip_val: 0.01
   precision: 32-true
 
 evaluate:

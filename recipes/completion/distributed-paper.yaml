@@ -1,0 +1,10 @@
+extends: completion/centralized-paper
+description: Lutz et al.'s linear transformer with three machines, and the published settings
+cost: 35 minutes on one core (estimated)
+
+model:
+  init_args: {machines: 3}
+
+evaluate:
+  standard:
+    solvers: {eagle_4_steps: null}

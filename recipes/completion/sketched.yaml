@@ -1,0 +1,19 @@
+extends: completion/centralized
+description: Attention of rank 5 learns to complete a matrix through a sketch of its columns
+cost: 1 minute on 2 cores
+
+data:
+  init_args: {batch_size: 96, max_training_norm: 80}
+
+model:
+  init_args: {sketch: 5}
+
+trainer:
+  max_steps: 4000
+
+evaluate:
+  standard:
+    solvers: {eagle_4_steps: null}
+
+expect:
+  - {metric: error, at_most: 0.03, source: this project's target}
