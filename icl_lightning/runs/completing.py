@@ -61,7 +61,12 @@ def complete_file(path: Path, out: Path | None, layout: Layout) -> Filled:
 
 
 def _origin(table: Table | None) -> str:
-    return f", from row {table.rows[0] + 1} and column {table.columns[0] + 1} on" if table else ""
+    if table is None:
+        return ""
+    skipped = [f"column {column + 1} (text)" for column in table.text_columns]
+    skipped += [f"row {row + 1} (a total)" for row in table.totals]
+    without = f", without {', '.join(skipped[:5])}{', ...' * (len(skipped) > 5)}" if skipped else ""
+    return f", from row {table.rows[0] + 1} and column {table.columns[0] + 1} on{without}"
 
 
 def _read_table(path: Path, layout: Layout) -> Table:
@@ -115,6 +120,7 @@ def _check_block(holes: np.ndarray, row_places: Sequence[int], column_places: Se
             f"the holes are not a block. Both {place(row, int(holes[row].argmax()))} and "
             f"{place(int(holes[:, column].argmax()), column)} are missing, but {place(row, column)} is not. "
             "Every row with holes must lack the same columns."
+            + (" If row 1 names the columns, give --header." if row_places[0] == 0 and holes[0, 0] else "")
         )
 
 

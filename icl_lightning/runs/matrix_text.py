@@ -17,6 +17,7 @@ MAX_CELLS = 10_000_000
 _SEPARATORS = "\t;|, "  # The rarer in labels and numbers, the earlier.
 _SAMPLED_LINES = 200
 _INDEX_NAMES = frozenset({"", "#", "id", "index", "row", "unnamed: 0"})
+_TOTALS = frozenset({"total", "totals", "subtotal", "grand total", "sum"})
 _BOM = "\N{ZERO WIDTH NO-BREAK SPACE}"
 
 
@@ -38,7 +39,11 @@ class Table:
         self.separator = _separator(text)
         self.cells = _split(text, self.separator)
         self.rows, self.header = self._find_rows(layout.header)
-        self.columns = self._find_columns(layout.labels)
+        self.columns, self.text_columns = self._find_columns(layout.labels)
+        self.totals = list(filter(self._is_total, self.rows))
+        self.rows = sorted({*self.rows} - {*self.totals})
+        if not self.rows:
+            raise UsageError("it holds nothing but totals.")
         if layout.header is None and self.header is None:
             self._refuse_doubtful_header()
         self.decimal_comma = self._has_decimal_comma() if layout.decimal_comma is None else layout.decimal_comma
@@ -81,17 +86,22 @@ class Table:
         return alone and (len(last) == 1 or used[-2] < used[-1] - 1)
 
     def _has_empty_corner(self, rows: list[int]) -> bool:
-        """Whether the first cell is the corner between header and labels, since as a hole it would fit no block."""
+        """Whether an empty first cell is the corner between labels and a header of numbers."""
         corner, *top = (kind(cell) for cell in self.cells[rows[0]])
         side = [kind(self.cells[row][0]) for row in rows[1:]]
         if corner != Kind.BLANK or not {*top, *side} <= {Kind.NUMBER, Kind.TEXT}:
             return False
-        inner = (kind(cell) for row in rows[1:] for cell in self.cells[row][1:])
         numbered = [plain(cell) for cell in self.cells[rows[0]][1:]] == list(map(str, range(len(top))))  # By pandas.
-        return Kind.TEXT in side or numbered or any(each in (Kind.BLANK, Kind.HOLE) for each in inner)
+        return Kind.TEXT in side or numbered
 
-    def _find_columns(self, labels: int | None) -> list[int]:
-        """The columns of numbers: all but those with nothing in them, and the labels on the left."""
+    def _is_total(self, row: int) -> bool:
+        """A total over a column with holes is wrong, and would spoil the fit. One that is missing can be filled."""
+        cells = self.cells[row]
+        named = any(plain(cell).lower().rstrip(":") in _TOTALS for cell in cells[: self.columns[0]])
+        return named and all(kind(cells[column]) == Kind.NUMBER for column in self.columns)
+
+    def _find_columns(self, labels: int | None) -> tuple[list[int], list[int]]:
+        """The columns of numbers, and those of text among them. Neither has the labels on the left, or empty ones."""
         header = [] if self.header is None else self.cells[self.header]
         used = sorted({column for row in self.rows for column, cell in enumerate(self.cells[row]) if plain(cell)})
         for row in self.rows:
@@ -114,9 +124,14 @@ class Table:
         if labels is None:
             labels = len(list(takewhile(holds_labels, columns)))
         check_range("--labels", labels, 0)
-        if labels >= len(columns):
+        text = list(filter(self._holds_only_text, columns[labels:]))
+        if not (numeric := sorted({*columns[labels:]} - {*text})):
             raise UsageError("no column holds numbers. Separate them by commas, semicolons or tabs.")
-        return columns[labels:]
+        return numeric, text
+
+    def _holds_only_text(self, column: int) -> bool:
+        cells = [self.cells[row][column] for row in self.rows]
+        return Kind.NUMBER not in map(kind, cells) and Kind.TEXT in map(kind, cells)
 
     def _refuse_doubtful_header(self) -> None:
         """Years, or 0, 1, 2 above fractions, may name the columns. Read as data, they would spoil every result."""

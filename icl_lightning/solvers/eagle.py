@@ -64,7 +64,8 @@ def eagle(
         group: Be one machine of this process group. Each passes its own columns of A and B, and the same C.
         sketch: Use only so many random combinations of the columns in each step.
         rng: Draws the sketches.
-        condition: A guess at the condition number of A. A good one halves the steps; a bad one costs only steps.
+        condition: A guess at the condition number of A. A good one halves the steps. One that is too large
+            magnifies rounding errors as a matrix of that condition would.
         tolerance: Singular values and residuals under this share count as zero. By default, just over rounding.
         max_iterations: Stop after so many steps, converged or not.
     """

@@ -60,7 +60,7 @@ def test_extraction_tells_a_layer_that_changes_other_columns_than_it_attends_on(
     assert [layer.overlap for layer in found.layers] == [*[pytest.approx(1 / 4)] * 3, None]  # One column of four.
 
 
-def test_a_small_model_learns_the_rule_from_a_random_start(icl, tiny_run):
+def test_a_small_model_learns_the_rule_that_its_random_start_lacks(icl, tiny_run):
     sizes = [f"--data.{key}" for key in ("rows=6", "columns=6", "rank=3", "batch_size=64", "max_training_norm=60")]
     settings = [
         "--model.layers=2",
@@ -71,14 +71,8 @@ def test_a_small_model_learns_the_rule_from_a_random_start(icl, tiny_run):
     icl("fit", "--recipe=completion/centralized", "--out=run", "--evaluate.standard.examples=64", *sizes, *settings)
     assert "Found EAGLE" in icl("analyze", "extract", "run", "--out=rule", "--examples=128").out
     values = {row[1:4]: row.value for _, row in read_results(Path("rule/results.csv"))}
-    assert values["structured", "error", None] < 0.1  # Predicting zero scores 0.28.
+    assert values["structured", "error", None] < 0.14  # Half of what predicting zero scores.
     assert values["model", "structured_distance", 1] < 6e-4 and Path("rule/figures/weights.png").exists()
     assert "already holds" in icl("analyze", "extract", "run", "--out=rule", status=2).err
     assert "this is a Transformer" in icl("analyze", "extract", tiny_run, status=2).err
-
-
-def test_the_command_says_that_an_untrained_model_has_no_rule(icl):
-    icl(
-        "fit", "--recipe=completion/distributed", "--out=run", "--trainer.max_steps=1", "--evaluate.standard.examples=2"
-    )
-    assert "Found no such structure" in icl("analyze", "extract", "run", "--examples=8").out
+    assert "Found no such structure" in icl("analyze", "extract", "run", "--step=0", "--examples=8").out

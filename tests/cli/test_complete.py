@@ -43,6 +43,8 @@ def complete(icl):
         "x,z,y\n1,1,5,2\n2,2.5,?,2.5\n3,3,5,1\n7,0.5,8.5,4\n",
         "ID,x,z,y\n1,1,5,2\n2,2.5,?,2.5\n3,3,5,1\n7,0.5,8.5,4\n",
         "day,shop,x,z,y\n01.02.2024,a,1,5,2\n02.02.2024,NA,2.5,?,2.5\n03.02.2024,7,3,5,1\n04.02.2024,b,0.5,8.5,4\n",
+        CLEAN + "Total,7,18.5,9.5\n",
+        "x,name,z,y,note\n1,a,5,2,\n2.5,b,?,2.5,checked\n3,c,5,1,\n0.5,d,8.5,4,late\n",
         "?,2.5,2.5\n5,1,2\n5,3,1\n8.5,0.5,4\n",
     ],
 )
@@ -60,6 +62,13 @@ def test_options_settle_what_a_file_leaves_open(complete):
     assert "row 1, column 2: '1,250' could have decimals or thousands" in complete("1;1,250\n2;\n", status=2)
     assert complete("1;1,250\n2;\n", "--decimal-comma") == "1;1,250\n2;2,5\n"
     assert complete("1  2\n 3 nan \n") == "1 2\n3 6 \n"
+
+
+def test_the_summary_names_what_was_left_out(icl):
+    Path("in.csv").write_text("name,x,note,y\na,1,new,2\nb,2,old,\nSum,3,,2\n")
+    assert "2 x 2 numbers, from row 2 and column 2 on, without column 3 (text), row 4 (a total)" in (
+        icl("complete", "in.csv").err
+    )
 
 
 def test_labels_in_another_encoding_keep_their_bytes(complete):
@@ -83,6 +92,7 @@ def test_labels_in_another_encoding_keep_their_bytes(complete):
         ('x,y\n1.5,"1,234.5"\n5,\n', "no thousands separators"),
         ("1,2\n-inf,4\n5,\n", "row 2, column 1: '-inf' is infinite"),
         ("1,2\n3,1e999\n5,\n", "row 2, column 2: '1e999' is infinite"),
+        (",2,3\n4,5,\n7,8,9\n", "If row 1 names the columns, give --header"),
         ("1,2,3\n4,5\n", "row 2 has 2 cells, but row 1 has 3"),
         ("x,y,z\n1,,2\n3,,4\n", "column 2 has no known number"),
         ("1,2\nNaN,NaN\n3,4\n", "row 2 has no known number"),

@@ -85,7 +85,7 @@ def test_what_the_model_cannot_be_is_named():
     ids=lambda task: type(task).__name__,
 )
 def test_other_tasks_are_refused_with_the_reason(task):
-    with pytest.raises(UsageError, match="rows of a matrix.*use Transformer"):
+    with pytest.raises(UsageError, match=r"rows of a matrix.*use Transformer"):
         CompletionTransformer(task.spec)
 
 
