@@ -34,7 +34,7 @@ def draw_weights(model: CompletionTransformer) -> Figure:
         column[0].set_title(f"layer {number}", fontsize=10)
         for heads, panel in zip(layer, column, strict=True):
             scaled = heads / heads.abs().amax(dim=(1, 2), keepdim=True).clamp(min=1e-30)
-            image = panel.imshow(scaled.sum(dim=0).cpu(), cmap="RdBu_r", vmin=-1, vmax=1)
+            image = panel.imshow(scaled.sum(dim=0).numpy(force=True), cmap="RdBu_r", vmin=-1, vmax=1)
             for divide in (panel.axhline, panel.axvline):
                 divide(model.columns - 0.5, color="#999999", linewidth=0.5)
             panel.set(xticks=[], yticks=[])

@@ -21,7 +21,7 @@ model:
 
 trainer:
   max_steps: 5000
-  gradient_clip_val: 0.01
+  gradient_clip_val: 0.01  # Some training prompts blow up, and their loss is large. Watch the validation loss.
   precision: 32-true
 
 evaluate:

@@ -72,6 +72,14 @@ def test_the_transformer_built_from_the_rule_is_the_solver_at_every_layer(regime
         assert_close(model.read_out(state)[:, 18:], solved.block, rtol=0, atol=1e-12)
 
 
+def test_four_layers_do_better_with_steps_of_four_thirds_than_with_the_published_ones():
+    batch, errors = CompletionTask(batch_size=1024).batch("train", 0), {}
+    for eta, gamma in ((1, 1.9), (4 / 3, 4 / 3)):
+        model = CompletionTransformer.from_rule(TASK.spec, batch, eta=eta, gamma=gamma)
+        errors[eta] = model.loss(model(batch), batch).item()
+    assert errors[1] > 4e-3 and 1e-3 < errors[4 / 3] < 1.5e-3
+
+
 def test_what_the_model_cannot_be_is_named():
     with pytest.raises(UsageError, match="divide the 18 columns"):
         CompletionTransformer(TASK.spec, machines=4)
