@@ -17,6 +17,7 @@ from icl_lightning.runs import catalog
 
 from .analyze import analyze
 from .complete import complete
+from .computer import compute
 from .options import Allow, NewFolder, Run, Step
 from .printing import installed_command, print_outcome, print_table, print_verdicts, quoted, say
 
@@ -169,6 +170,7 @@ def export(
 
 
 app.command()(complete)
+app.command()(compute)
 
 
 def _quieten_lightning() -> None:
