@@ -70,3 +70,10 @@ def test_links_lead_somewhere():
         if section:
             headings = re.findall(r"^#+ (.+)", (page.parent / target).read_text(), flags=re.MULTILINE)
             assert section in [heading.lower().replace(" ", "-") for heading in headings], (page, section)
+
+
+def test_the_page_on_matrix_completion(icl):
+    exec(blocks("docs/matrix-completion.md", "python")[0], {})
+    _, given, filled = re.split(r"\$ .*\n", blocks("docs/matrix-completion.md", "console")[0])
+    Path("sales.csv").write_text(given)
+    assert icl("complete", "sales.csv").out == filled

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Literal
+from typing import Any, Literal, Self
 
 from torch import Tensor
 
@@ -43,9 +43,12 @@ class CompletionSolver(Solver):
         """B A^+ C, for A (..., d, n), B (..., d', n) and C (..., d, n')."""
         return last_step(METHODS[self.method](a, b, c), self.max_iterations)
 
-    def __call__(self, batch: Batch) -> Tensor:
-        if batch.inputs.ndim != 3 or batch.targets.ndim != 3:
+    def fit(self, task: Any) -> Self:
+        if task.spec.causal or task.spec.inputs != "vectors":
             raise UsageError("CompletionSolver needs the rows of a matrix, as CompletionTask gives them.")
+        return self
+
+    def __call__(self, batch: Batch) -> Tensor:
         columns = batch.inputs.shape[-1] - batch.targets.shape[-1]
         # Rows of zeros in A and C change nothing. Every row is predicted, the visible ones too.
         visible = batch.inputs * ~batch.scored.unsqueeze(-1)

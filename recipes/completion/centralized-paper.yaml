@@ -1,6 +1,6 @@
 extends: completion/centralized
 description: Lutz et al.'s linear transformer on matrix completion, with the published settings
-cost: 15 minutes on one core (estimated)
+cost: 20 minutes on one core (estimated)
 
 data:
   init_args: {batch_size: 1024, training_scale: 1.0, max_training_norm: null}

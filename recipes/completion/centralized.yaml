@@ -1,5 +1,5 @@
 description: Four layers of linear attention learn to complete a matrix, and their weights spell out EAGLE
-cost: 1 minute on 2 cores
+cost: 90 seconds on one core
 seed: 0
 
 data:

@@ -1,6 +1,6 @@
 extends: completion/centralized-paper
 description: Lutz et al.'s linear transformer with three machines, and the published settings
-cost: 35 minutes on one core (estimated)
+cost: 1 hour on one core (estimated)
 
 model:
   init_args: {machines: 3}

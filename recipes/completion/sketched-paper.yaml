@@ -1,6 +1,6 @@
 extends: completion/centralized-paper
 description: Lutz et al.'s linear transformer with a sketch of rank 5, and the published settings
-cost: 15 minutes on one core (estimated)
+cost: 20 minutes on one core (estimated)
 
 model:
   init_args: {sketch: 5}

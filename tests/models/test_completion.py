@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from icl_lightning import (
+    CompletionSolver,
     CompletionTask,
     CompletionTransformer,
     FunctionTask,
@@ -95,6 +96,8 @@ def test_what_the_model_cannot_be_is_named():
 def test_other_tasks_are_refused_with_the_reason(task):
     with pytest.raises(UsageError, match=r"rows of a matrix.*use Transformer"):
         CompletionTransformer(task.spec)
+    with pytest.raises(UsageError, match="rows of a matrix"):
+        CompletionSolver().fit(task)
 
 
 @pytest.mark.parametrize("regime", ["centralized", "distributed", "sketched"])
