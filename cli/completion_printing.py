@@ -33,7 +33,10 @@ def print_extraction(model: CompletionTransformer, extraction: Extraction) -> No
         say(_SKETCHED_RULE if model.sketch else _RULE)
         if model.machines > 1:
             say(f"Each of {model.machines} machines steps on its own columns of A and B. C and D are averaged.")
-        fields = [field for field in vars(extraction.layers[0]) if model.sketch or field != "overlap"]
+        if others := sum(model.machines - layer.heads for layer in extraction.layers):
+            say(f"Of all heads, {others} did not follow the rule. The structured weights leave them out.")
+        applies = {"overlap": model.sketch is not None, "heads": model.machines > 1}
+        fields = [field for field in vars(extraction.layers[0]) if applies.get(field, True)]
         header += [_HEADINGS.get(field, field) for field in fields]
         for line, layer in zip(lines, extraction.layers, strict=True):
             line += [_number(getattr(layer, field)) for field in fields]

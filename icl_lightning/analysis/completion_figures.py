@@ -14,10 +14,15 @@ from icl_lightning.analysis.simplification import effective_weights
 from icl_lightning.models.completion import CompletionTransformer
 
 _MOST_LAYERS_DRAWN = 16
-_AXES = {"condition": "condition number", "machines": "machines", "diversity": "diversity", "sketch": "sketch rank"}
+_AXES = {
+    "condition": r"condition number $\kappa$",
+    "machines": "machines",
+    "diversity": "diversity",
+    "sketch": "sketch rank",
+}
 _STYLES = {  # Colours from Okabe and Ito's palette.
     "eagle": ("EAGLE", "#0072B2", "o"),
-    "eagle_given_condition": ("EAGLE, given the condition number", "#56B4E9", "D"),
+    "eagle_given_condition": (r"EAGLE, given $\kappa$", "#56B4E9", "D"),
     "conjugate_gradients": ("conjugate gradients", "#D55E00", "s"),
     "gradient_descent": ("gradient descent", "#009E73", "^"),
     "eagle_full_rank": ("full rank", "#0072B2", "o"),
@@ -78,6 +83,6 @@ def draw_convergence(table: Sequence[LabelledRow]) -> Figure:
         if rows := [row for _, row in table if (row.evaluation, row.predictor) == ("convergence", method)]:
             panel.loglog([row.x for row in rows], [row.value for row in rows], c=colour, label=label)
     tidy(panel).set(xlabel="iterations", ylabel="relative error")
-    panel.set_title(f"condition number {TRACED_CONDITION:,.0f}", fontsize=10)
+    panel.set_title(rf"condition number $\kappa$ = {TRACED_CONDITION:,.0f}", fontsize=10)
     figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     return figure

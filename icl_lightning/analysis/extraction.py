@@ -39,9 +39,10 @@ LEAST_MATCH = 0.8
 
 @dataclass(frozen=True, kw_only=True)
 class LayerRule:
-    """One layer's constants. With several machines, each is the mean over the heads.
+    """One layer's constants. With several machines, each is the mean over the heads that follow the rule.
 
     Attributes:
+        heads: How many heads follow the rule. In the structured weights, the others are switched off.
         a1: The diagonal of W_QK, made positive. Only its products with the other two matter.
         a2: The diagonal of W_VP on A and B. None in the last layer, where it reaches no prediction.
         a3: The diagonal of W_VP on C and D.
@@ -53,6 +54,7 @@ class LayerRule:
         overlap: With a sketch of rank r, |S^T T|_F^2 / r: 1 if the layer changes the columns that it attends on.
     """
 
+    heads: int
     a1: float
     a2: float | None
     a3: float
@@ -69,9 +71,9 @@ class Extraction:
     """What was found in a model's weights.
 
     Attributes:
-        found: Whether the weights have the structure of EAGLE. If not, there are no `layers`, `eta` or `gamma`.
+        found: Whether most heads of every layer follow EAGLE. If not, there are no `layers`, `eta` or `gamma`.
         matches: For each layer, the share of the quantized weights' squares that the structure explains, in the
-            head and the matrix where that is least.
+            block where that is least. With several heads, it is their median.
         errors: The mean squared error on D of the `trained` weights, and after each simplification.
         layers: Each layer's constants.
         eta: The fitted step of A and B. None for a model of one layer.
@@ -120,20 +122,28 @@ def extract_rule(model: Model, task: Task, *, examples: int = 1024) -> Extractio
     stages = {"trained": trained, "sparse": sparse, "quantized": quantized}
     errors = {name: error(map(out_of_basis, weights, bases)) for name, weights in stages.items()}
 
-    matches = [structure_match(model, layer, is_last=layer is quantized[-1]) for layer in quantized]
+    by_head = torch.stack([structure_match(model, layer, is_last=layer is quantized[-1]) for layer in quantized])
+    matches = by_head.median(dim=1).values.tolist()
     # From the trained weights, since clustering may merge an a2 and an a3 that are close.
     constants = torch.stack([nearest_constants(model, layer) for layer in trained])
     a1, a2, a3 = constants.unbind(dim=1)  # Each (layer, head).
     # With the other sign, the same structure would be no step towards the answer.
-    if not (all(match >= LEAST_MATCH for match in matches) and (a1 * a3 < 0).all() and (a1 * a2 < 0)[:-1].all()):
+    follows = (by_head >= LEAST_MATCH) & (a1 * a3 < 0)
+    follows[:-1] &= (a1 * a2 < 0)[:-1]
+    heads = follows.sum(dim=1)
+    if not (2 * heads > model.machines).all():
         return Extraction(found=False, matches=matches, errors=errors, layers=[])
+    constants = constants * follows.unsqueeze(1)  # The other heads are switched off.
+
+    def mean(values: Tensor) -> Tensor:
+        return (values * follows).sum(dim=1) / heads
 
     sketches = [leading_sketches(model, each) for each in bases]
     structured = [
         model.rule_factors(s, *each).multiplied(model.reads) for s, each in zip(sketches, constants, strict=True)
     ]
     norms = _norms_met(model, batch, structured, sketches)
-    etas, gammas = (-a1 * a2 * norms).mean(dim=1), (-a1 * a3 * norms).mean(dim=1)
+    etas, gammas = mean(-a1 * a2 * norms), mean(-a1 * a3 * norms)
     # The least-squares fit of log(-a1 a2) = log(eta) - log(N).
     eta, gamma = float(etas[:-1].log().mean().exp()) if len(etas) > 1 else None, float(gammas.log().mean().exp())
     law = [factors.multiplied(model.reads) for factors in model.rule_layers(batch, eta or 0.0, gamma, sketches)]
@@ -141,10 +151,11 @@ def extract_rule(model: Model, task: Task, *, examples: int = 1024) -> Extractio
 
     layers = [
         LayerRule(
-            a1=float(a1[index].mean()),
-            a2=float(a2[index].mean()) if index < len(law) - 1 else None,
-            a3=float(a3[index].mean()),
-            norm=float(norms[index].mean()),
+            heads=int(heads[index]),
+            a1=float(mean(a1)[index]),
+            a2=float(mean(a2)[index]) if index < len(law) - 1 else None,
+            a3=float(mean(a3)[index]),
+            norm=float(mean(norms)[index]),
             eta=float(etas[index]) if index < len(law) - 1 else None,
             gamma=float(gammas[index]),
             structured_distance=distances[0],

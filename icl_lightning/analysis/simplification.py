@@ -92,10 +92,10 @@ def nearest_constants(model: CompletionTransformer, layer: Products) -> Tensor:
     return torch.stack([_dot(part, pattern) / _dot(pattern, pattern) for part, pattern in _parts(model, layer)])
 
 
-def structure_match(model: CompletionTransformer, layer: Products, is_last: bool) -> float:
-    """The least share of a part's squares that its pattern explains, in any head."""
+def structure_match(model: CompletionTransformer, layer: Products, is_last: bool) -> Tensor:
+    """For each head, the least share of a part's squares that its pattern explains."""
     shares = [_dot(part, p).square() / (_dot(part, part) * _dot(p, p)) for part, p in _parts(model, layer)]
-    return float(torch.stack(shares[::2] if is_last else shares).nan_to_num().min())
+    return torch.stack(shares[::2] if is_last else shares).nan_to_num().amin(dim=0)
 
 
 def _parts(model: CompletionTransformer, layer: Products) -> list[tuple[Tensor, Tensor]]:

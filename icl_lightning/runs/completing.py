@@ -41,7 +41,7 @@ def complete_file(path: Path, out: Path | None, layout: Layout) -> Filled:
 
     filled, summary = np.array(stored), "No cell is missing."
     if holes.any():
-        rows, columns = holes.any(axis=1), holes.any(axis=0)
+        rows, columns = (np.asarray(holes.any(axis=axis)) for axis in (1, 0))
         block, iterations = _solve(stored.astype(np.float64), rows, columns)
         if np.abs(block).max() > np.finfo(filled.dtype).max:
             raise RunFailed(f"The missing values are too large for {filled.dtype}. Nothing was written.")

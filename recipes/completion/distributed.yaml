@@ -1,6 +1,6 @@
 extends: completion/centralized
 description: Three heads, each reading a third of the columns, learn to complete a matrix together
-cost: 1 minute on 2 cores
+cost: 90 seconds on one core
 
 data:
   init_args: {batch_size: 96, max_training_norm: 80}
@@ -8,7 +8,7 @@ data:
 model:
   init_args:
     machines: 3
-    init_std: 0.12  # From smaller weights, some head stays idle.
+    init_std: 0.12
     optimizer:
       init_args: {lr: 0.004}
 

@@ -60,6 +60,18 @@ def test_extraction_tells_a_layer_that_changes_other_columns_than_it_attends_on(
     assert [layer.overlap for layer in found.layers] == [*[pytest.approx(1 / 4)] * 3, None]  # One column of four.
 
 
+def test_extraction_counts_the_heads_that_follow_the_rule_and_needs_most():
+    model = CompletionTransformer.from_rule(TASK.spec, TASK.batch("test", 0), eta=1, gamma=2, machines=3)
+    heads = model.layers[2].query.data.chunk(3)
+    heads[0].copy_(heads[0].roll(1, dims=0) / 1000)
+    found = extract_rule(model, TASK, examples=128)
+    assert [layer.heads for layer in found.layers] == [3, 3, 2, 3]
+    assert found.layers[2].gamma == pytest.approx(2, rel=1e-3)
+    assert found.errors["structured"] == pytest.approx(found.errors["trained"], rel=1e-2)
+    heads[1].zero_()
+    assert not extract_rule(model, TASK, examples=128).found
+
+
 def test_a_small_model_learns_the_rule_that_its_random_start_lacks(icl, tiny_run):
     sizes = [f"--data.{key}" for key in ("rows=6", "columns=6", "rank=3", "batch_size=64", "max_training_norm=60")]
     settings = [
