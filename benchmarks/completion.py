@@ -15,7 +15,7 @@ from icl_lightning import CompletionSolver, eagle
 from icl_lightning.analysis.eagle_sweeps import Problem, conditioned_matrix, problem_around
 
 CONDITION = 1e4
-LARGEST_FOR_CONJUGATE_GRADIENTS = 240  # At 2,400 they would take minutes.
+LARGE = 1000  # From this size on only the first two methods run, to keep the benchmark short.
 
 Method = Callable[[Tensor, Tensor, Tensor], Tensor]
 METHODS: dict[str, Method] = {
@@ -41,10 +41,9 @@ def main(sizes: list[int]) -> None:
     for size in sizes:
         rng = torch.Generator().manual_seed(0)
         problem = problem_around(conditioned_matrix(size, size, size, CONDITION, rng), rng)
-        for name, method in METHODS.items():
-            if name != "conjugate gradients" or size <= LARGEST_FOR_CONJUGATE_GRADIENTS:
-                seconds, error = measure(method, problem)
-                print(f"n = {size:<6} {name:<28} {seconds:8.3f} s   error {error:.0e}", flush=True)
+        for name, method in list(METHODS.items())[: 2 if size >= LARGE else None]:
+            seconds, error = measure(method, problem)
+            print(f"n = {size:<6} {name:<28} {seconds:8.4f} s   error {error:.0e}", flush=True)
 
 
 if __name__ == "__main__":

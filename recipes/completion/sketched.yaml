@@ -1,6 +1,6 @@
 extends: completion/centralized
 description: Attention of rank 5 learns to complete a matrix through a sketch of its columns
-cost: 1 minute on 2 cores
+cost: 50 seconds on one core
 
 data:
   init_args: {batch_size: 96, max_training_norm: 80}
