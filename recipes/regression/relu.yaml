@@ -6,10 +6,17 @@ data:
   init_args: {dims: 20, points: 101, batch_size: 8, functions: icl_lightning.ReluNetworks}
 
 model:
-  init_args: {layers: 5, width: 64, mlp_ratio: 1, gated_mlp: true}
+  init_args:
+    layers: 6
+    width: 64
+    mlp_ratio: 1
+    gated_mlp: true
+    positions: icl_lightning.NoPositions
+    optimizer:
+      init_args: {lr: 0.004, adam_lr: 0.002}
 
 trainer:
-  max_steps: 5000
+  max_steps: 6000
   val_check_interval: 1000
 
 evaluate:
