@@ -6,7 +6,7 @@ data:
   class_path: icl_lightning.CompletionTask
   init_args:
     batch_size: 128
-    # The layers diverge past the largest norm of training. About 1 test prompt in 100,000 has over 96.
+    # The layers diverge past the largest norm of training. Unscaled, 3 prompts in 100,000 pass 90.
     training_scale: 1.7
     max_training_norm: 96
 

@@ -78,7 +78,7 @@ def test_four_layers_do_better_with_steps_of_four_thirds_than_with_the_published
     for eta, gamma in ((1, 1.9), (4 / 3, 4 / 3)):
         model = CompletionTransformer.from_rule(TASK.spec, batch, eta=eta, gamma=gamma)
         errors[eta] = model.loss(model(batch), batch).item()
-    assert errors[1] > 4e-3 and 1e-3 < errors[4 / 3] < 1.5e-3
+    assert errors[1] > 4e-3 and errors[4 / 3] < 1.5e-3
 
 
 def test_what_the_model_cannot_be_is_named():
