@@ -18,7 +18,7 @@ model:
     loops: {extra: 0}
 
 trainer:
-  max_steps: 1200
+  max_steps: 1000
 
 evaluate:
   standard:

@@ -21,7 +21,7 @@ model:
     loops: {extra: 0}
 
 trainer:
-  max_steps: 1400
+  max_steps: 1000
 
 evaluate:
   standard:

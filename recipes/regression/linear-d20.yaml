@@ -17,8 +17,5 @@ trainer:
   val_check_interval: 1000
   precision: 32-true  # The bounds below were measured in float32, and are near bfloat16's rounding.
 
-evaluate:
-  standard: {shifts: all}
-
 expect:
   - {metric: error, x: 40, at_most: 0.02, source: this project's target}
