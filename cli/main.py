@@ -16,6 +16,7 @@ from icl_lightning.files import write_atomically
 from icl_lightning.runs import catalog
 
 from .analyze import analyze
+from .complete import complete
 from .computer import compute
 from .options import Allow, NewFolder, Run, Step
 from .printing import installed_command, print_outcome, print_table, print_verdicts, quoted, say
@@ -168,6 +169,7 @@ def export(
         write_atomically(out, (line.encode() for line in lines))
 
 
+app.command()(complete)
 app.command()(compute)
 
 
