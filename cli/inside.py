@@ -76,7 +76,7 @@ def coverage(
 ) -> None:
     """The share of algebra queries that each of five symbolic mechanisms solves, beside the model."""
     outcome = _open(run, allow, step, out).coverage(facts, mix, examples)
-    print_outcome(outcome._replace(rows=[row for row in outcome.rows if row.metric == "auc"]))
+    print_outcome(outcome._replace(rows=[row for row in outcome.rows if row.x is None]))
 
 
 @inside.command()

@@ -33,6 +33,9 @@ Visitor = Callable[[str, Tensor], Tensor]
 
 def visit(model: nn.Module, batch: Batch, visitor: Visitor, patterns: bool = False) -> Tensor:
     """Run the model in evaluation mode. Attention weights are shown only if asked for, since they cost memory."""
+    batch = batch.to(next(model.parameters(), batch.inputs).device)
+    if own := getattr(model, "_visited", None):  # A model without blocks can name its activations itself.
+        return visitor("output", own(batch, visitor))
     blocks = [module for module in model.modules() if isinstance(module, Block)]
     if not blocks:
         raise UsageError(f"{type(model).__name__} has none of this package's blocks, so it has no named activations.")
@@ -71,7 +74,7 @@ def visit(model: nn.Module, batch: Batch, visitor: Visitor, patterns: bool = Fal
                 mixer.on_pattern = partial(show, "pattern")
                 undo.callback(setattr, mixer, "on_pattern", None)
         undo.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled code would skip the hooks.
-        return visitor("output", model.eval()(batch.to(next(model.parameters()).device)))
+        return visitor("output", model.eval()(batch))
 
 
 @torch.no_grad()

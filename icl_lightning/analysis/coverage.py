@@ -17,7 +17,7 @@ from icl_lightning.tasks.base import Task
 from icl_lightning.tasks.randomness import generator
 
 MAX_EXAMPLES_FOR_EACH = 4096
-_EVALUATIONS = {"standard": ("standard", "any_commute"), "holdout": ("holdout",)}
+_EVALUATIONS = {"standard": ("any_commute", "standard"), "holdout": ("holdout",)}
 _COVERAGE_KEY = 3  # Past those of the splits.
 _SOLVERS_SEE_MORE = 8  # They cost far less than the model.
 
@@ -36,6 +36,7 @@ def coverage(model: Predictor | None, task: Task, facts: int, mix: float, exampl
 
     For each k the mechanisms see `examples` new sequences, and the model sees the first eighth of them.
     The evaluation `any_commute` is `standard` as the paper counts it: `y x` solves `x y` even where they differ.
+    `model_accuracy` is on the queries for which one mechanism, or none, takes the credit.
     """
     check_range("facts", facts, 1, MAX_FACTS)
     check_range("mix", mix, 0, 1)
@@ -59,5 +60,8 @@ def coverage(model: Predictor | None, task: Task, facts: int, mix: float, exampl
                 continue
             for part in torch.arange(shown).split(max(1, 2**24 // algebra.layout.length(k) ** 2)):
                 batch = algebra.rows(drawn[part], worlds[part], distribution)
-                add(distribution, MODEL, predict(model, batch)[:, -1].argmax(dim=-1) == batch.targets[:, -1], k)
+                right = predict(model, batch)[:, -1].argmax(dim=-1) == batch.targets[:, -1]
+                add(distribution, MODEL, right, k)
+                for place, name in (*enumerate(MECHANISMS), (UNKNOWN, "none")):
+                    tally.add(distribution, name, "model_accuracy", right[credited[part] == place])
     return tally.rows()

@@ -4,7 +4,7 @@ Its state Z has a row for each row of the prompt. The columns are those of [A; B
 machine. The prediction is minus the D block that the last layer leaves, averaged over the copies.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -190,13 +190,27 @@ class CompletionTransformer(Model):
 
     def states(self, batch: Batch, weights: Iterable[Products] | None = None) -> Iterator[Tensor]:
         """Z after each layer: with the model's weights, or with others in their place."""
-        left, right = batch.inputs[..., : self.columns], batch.inputs[..., self.columns :]
-        state = torch.cat([left, repeat(right, "... column -> ... (copy column)", copy=self.machines)], dim=-1)
+        state = self._first_state(batch)
         for layer in self.products() if weights is None else weights:
             state = attend(state, ~batch.scored, layer)
             if self.training and state.requires_grad:
                 state = state.clamp(-_TRAINING_LIMIT, _TRAINING_LIMIT)
             yield state
+
+    def _first_state(self, batch: Batch) -> Tensor:
+        left, right = batch.inputs[..., : self.columns], batch.inputs[..., self.columns :]
+        return torch.cat([left, repeat(right, "... column -> ... (copy column)", copy=self.machines)], dim=-1)
+
+    def _visited(self, batch: Batch, visitor: Callable[[str, Tensor], Tensor]) -> Tensor:
+        """`forward` for `capture` and `patch`: it forms the maps and the heads that `attend` multiplies away."""
+        state = self._first_state(batch)
+        for layer, (query_key, value_projection) in enumerate(self.products()):
+            state = visitor(f"{layer}.input", state)
+            rows = rearrange(state, "prompt row column -> prompt 1 row column")
+            pattern = visitor(f"{layer}.pattern", rows @ query_key @ rows.mT * ~batch.scored[:, None, None])
+            heads = visitor(f"{layer}.heads", (pattern @ rows @ value_projection).transpose(1, 2))
+            state = visitor(f"{layer}.state", state + visitor(f"{layer}.attention", heads.sum(dim=2)))
+        return self.read_out(state)
 
     def read_out(self, state: Tensor) -> Tensor:
         """The predictions that a state holds."""

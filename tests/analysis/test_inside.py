@@ -134,6 +134,7 @@ MODELS = {
     "linear": lambda spec: icl.Transformer(spec, layers=2, width=16, mixer="linear", norm="soft", convolution=2),
     "recurrent": lambda spec: icl.Transformer(spec, layers=2, width=16, mixer=["lstm", "recurrent"], norm="rms"),
     "features": lambda spec: icl.FeatureTransformer(spec, layers=2, mixer="softmax"),
+    "completion": lambda spec: icl.CompletionTransformer(spec, layers=2, machines=2, init_std=0.3),
     "looped": lambda spec: icl.LoopedTransformer(spec, **LOOPS),
 }
 
@@ -142,6 +143,8 @@ MODELS = {
 def test_every_model_can_be_captured_patched_and_attributed(name):
     torch.manual_seed(0)
     task = icl.FunctionTask(dims=3, points=5, batch_size=4)
+    if name == "completion":
+        task = icl.CompletionTask(rows=4, columns=4, hidden_columns=1, rank=2, batch_size=4)
     model, clean, corrupt = MODELS[name](task.spec), task.batch("train", 0), task.batch("train", 1)
     found = capture(model, clean)
     assert ("1.pattern" in found) == (name != "recurrent") and "2.state" not in found and model.training
