@@ -96,7 +96,7 @@ def closure(
     run: Run,
     examples: Pairs = 512,
     rank: Annotated[int | None, typer.Option(help="The subspace's size. By default, the number of symbols.")] = None,
-    steps: Annotated[int, typer.Option(help="Training steps for each layer, of up to 32 pairs each.")] = 100,
+    steps: Annotated[int, typer.Option(help="Training steps for each layer, of up to 32 pairs each.")] = 200,
     step: Step = None,
     out: NewFolder = None,
     allow: Allow = None,

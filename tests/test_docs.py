@@ -54,6 +54,12 @@ def test_a_class_from_an_installed_package(icl, monkeypatch, tmp_path):
     icl("eval", "run", "--allow=lab.masks")
 
 
+def test_the_page_on_looking_inside():
+    found = {}
+    exec(*blocks("docs/looking-inside.md", "python"), found)
+    assert found["effects"].shape == (4,) and found["swapped"].shape == (16, 16)
+
+
 def test_the_example_recipe(icl):
     Path("example.yaml").write_text(blocks("docs/recipes.md", "yaml")[0])
     assert " ok " in icl("fit", "--recipe=example.yaml", "--trainer.max_steps=2").out

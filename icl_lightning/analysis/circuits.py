@@ -8,7 +8,6 @@ from itertools import count, islice
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icl_lightning.analysis.activations import capture
@@ -112,7 +111,7 @@ def identity(model: nn.Module, task: Task, examples: int) -> list[Row]:
     for role, scores in (("boosting", boosts), ("suppression", suppressions)):
         _test_best_heads(model, task, "identity", role, _note_heads(tally, role, "head_logit", scores), examples, tally)
     _plant_identities(model, variant(task, distribution="holdout"), examples, tally)
-    return tally.rows()
+    return [row for row in tally.rows() if row.metric != "indirect_effect"]  # Neither role gives an answer alone.
 
 
 def _plant_identities(model: nn.Module, task: AlgebraTask, examples: int, tally: Tally) -> None:
@@ -145,7 +144,8 @@ def _plant_identities(model: nn.Module, task: AlgebraTask, examples: int, tally:
 def closure(model: nn.Module, task: Task, examples: int, rank: int | None, steps: int) -> list[Row]:
     """After each layer, train a subspace to carry the query's group from one hold-out sequence into another.
 
-    `closure` asks whether the answer is in that group, and `whole_group` whether its n symbols are the top n.
+    `closure` asks whether the answer is in that group, and `same_answer` whether it is the other sequence's own
+    answer, in which case the subspace holds more than the group.
     """
     check_range("steps", steps, 1, MAX_EXAMPLES // _AT_ONCE)
     algebra = variant(task)
@@ -153,20 +153,19 @@ def closure(model: nn.Module, task: Task, examples: int, rank: int | None, steps
     layers = list(capture(model, tests[0], "*.state"))
     tally, rank = Tally(len(layers)), algebra.symbols if rank is None else rank
 
-    def spread_over_group(outputs: Tensor, source: Batch) -> Tensor:
-        members = algebra.members(source)[:, -1].to(outputs)
-        return F.cross_entropy(outputs, members / members.sum(dim=-1, keepdim=True))
+    def outside_group(outputs: Tensor, source: Batch) -> Tensor:
+        inside = outputs.where(algebra.members(source)[:, -1].to(outputs.device), -torch.inf)
+        return (outputs.logsumexp(dim=-1) - inside.logsumexp(dim=-1)).mean()
 
     for layer, name in enumerate(layers):
         training = islice(pairs(task, "holdout", "validation", steps * _AT_ONCE), steps)
-        learned = learn_subspace(model, name, training, rank, loss=spread_over_group, seed=task.eval_seed)
+        learned = learn_subspace(model, name, training, rank, loss=outside_group, seed=task.eval_seed)
         random = learn_subspace(model, name, [tests], rank, lr=0, seed=task.eval_seed)
         for base, source in pairs(task, "holdout", "test", examples):
             members = algebra.members(source)[:, -1]
             for predictor, basis in (("learned", learned), ("random", random), ("none", random[:, :0])):
                 with torch.no_grad():
-                    ranks = swap_subspace(model, name, base, source, basis).argsort(descending=True).argsort().cpu()
-                top = ranks < members.sum(dim=-1, keepdim=True)
-                tally.add("subspace", predictor, "closure", members[ranks == 0], layer)
-                tally.add("subspace", predictor, "whole_group", (top == members).all(dim=-1), layer)
+                    chosen = swap_subspace(model, name, base, source, basis).argmax(dim=-1).cpu()
+                tally.add("subspace", predictor, "closure", members[torch.arange(len(chosen)), chosen], layer)
+                tally.add("subspace", predictor, "same_answer", chosen == source.targets[:, -1], layer)
     return tally.rows()

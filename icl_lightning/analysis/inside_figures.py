@@ -20,7 +20,7 @@ _LABELS = {
     "accuracy": "accuracy without them",
     "follows": "answers that follow",
     "closure": "answer in the other group",
-    "whole_group": "whole group on top",
+    "same_answer": "the other sequence's answer",
 }
 _LEAST_RISE = 0.1
 _BINS = 40
@@ -40,13 +40,18 @@ def _by_predictor(rows: Sequence[Row]) -> dict[str, np.ndarray]:
 
 
 def save_experiment(rows: Sequence[Row], folder: Path, name: str, axis: str) -> None:
-    """A line of panels for each evaluation: a map of the heads, and each measurement beside its control."""
-    panels = [(evaluation, *each) for evaluation, metrics in _grouped(rows).items() for each in metrics.items()]
-    columns = min(3, len(panels))
-    lines = -(-len(panels) // columns)
-    figure = Figure(figsize=(2.9 * columns, 2.3 * lines), layout="constrained")
-    for index, (evaluation, metric, own) in enumerate(panels):
-        panel = figure.add_subplot(lines, columns, index + 1)
+    """A line or a column of panels for each evaluation: a map of the heads, and measurements beside their control."""
+    groups = _grouped(rows)
+    sizes = len(groups), max(map(len, groups.values()))
+    figure = Figure(figsize=(2.9 * max(sizes), 2.4 * min(sizes)), layout="constrained")
+    grid = figure.add_gridspec(min(sizes), max(sizes))
+    panels = [
+        ((line, column) if sizes[0] <= sizes[1] else (column, line), evaluation, *each)
+        for line, (evaluation, metrics) in enumerate(groups.items())
+        for column, each in enumerate(metrics.items())
+    ]
+    for place, evaluation, metric, own in panels:
+        panel = figure.add_subplot(grid[place])
         panel.set_title(evaluation, fontsize=10)
         if metric.startswith("head_"):
             _draw_heads(figure, panel, own, _LABELS[metric])

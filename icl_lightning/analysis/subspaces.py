@@ -46,7 +46,7 @@ def learn_subspace(
     *,
     loss: Callable[[Tensor, Batch], Tensor] | None = None,
     position: int = -1,
-    lr: float = 0.03,
+    lr: float = 0.05,
     seed: int = 0,
 ) -> Tensor:
     """A basis for `swap_subspace`, after one step of Adam for each pair of batches. The model is not changed.

@@ -89,7 +89,7 @@ def test_the_trained_models_best_head_copies_better_than_a_random_one(icl, run):
     ("arguments", "row"),
     [
         (["identity", "--examples=16"], ("planted", "other symbol", "follows", 4)),
-        (["closure", "--examples=16", "--steps=2"], ("subspace", "random", "whole_group", 1)),
+        (["closure", "--examples=16", "--steps=2"], ("subspace", "random", "same_answer", 1)),
         (["coverage", "--facts=4", "--examples=8"], ("holdout", "model", "auc", None)),
         (["attention", "--layer=1"], ("last token", "head 1.1", "weight", 23)),
     ],
