@@ -1,5 +1,5 @@
 description: A small transformer learns to reason about groups whose symbols change in every sequence
-cost: 12 minutes on one core
+cost: 15 minutes on one core
 seed: 0
 
 data:
