@@ -8,19 +8,15 @@ import typer
 
 from icl_lightning.files import write_atomically
 
+from .options import DecimalComma, Header, Labels
+
 
 def complete(
     matrix: Annotated[Path, typer.Argument(metavar="MATRIX", help="CSV, TSV or .npy, with empty or NaN cells.")],
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="A new file. By default, standard output.")] = None,
-    header: Annotated[
-        bool | None, typer.Option("--header/--no-header", help="Whether a row names the columns. By default, if text.")
-    ] = None,
-    labels: Annotated[
-        int | None, typer.Option(metavar="N", help="The first N columns label the rows. By default, those of text.")
-    ] = None,
-    decimal_comma: Annotated[
-        bool | None, typer.Option("--decimal-comma/--decimal-point", help="By default, as the numbers show.")
-    ] = None,
+    header: Header = None,
+    labels: Labels = None,
+    decimal_comma: DecimalComma = None,
 ) -> None:
     """Fill the missing block of a matrix with EAGLE. With one column missing in some rows, that is least squares."""
     from icl_lightning.runs.completing import complete_file

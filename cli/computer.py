@@ -11,10 +11,12 @@ from icl_lightning.computer.limits import DEFAULT_BITS, DEFAULT_LARGEST, DEFAULT
 from icl_lightning.errors import RunFailed, UsageError, check_range
 from icl_lightning.files import write_atomically
 
+from .options import DecimalComma, Header, Labels
 from .printing import print_table, quoted, say
 
 if TYPE_CHECKING:
     from icl_lightning.computer.machine import Machine, Snapshot
+    from icl_lightning.runs.matrix_text import Layout
 
 _FIGURE_FORMATS = (".png", ".pdf", ".svg")
 
@@ -33,6 +35,9 @@ def compute(
             "--data", metavar="NAME=FILE", help="Your own data, from CSV. In xs,ys=FILE, ys is the last column."
         ),
     ] = None,
+    header: Header = None,
+    labels: Labels = None,
+    decimal_comma: DecimalComma = None,
     bits: Annotated[int | None, typer.Option(help=f"SUBLEQ: the width of a word. [default: {DEFAULT_BITS}]")] = None,
     memory: Annotated[
         int | None, typer.Option(help="SUBLEQ: cells. By default 256, or enough for the program.")
@@ -49,18 +54,22 @@ def compute(
     source: Annotated[bool, typer.Option("--source", help="Print the program, and stop.")] = False,
 ) -> None:
     """Run a SUBLEQ or FLEQ program on a transformer whose weights are constructed, one forward pass a step."""
-    from icl_lightning.computer import catalog, text
+    from icl_lightning.computer import catalog
+    from icl_lightning.runs.matrix_text import Layout
 
     if name is None:
         programs = catalog.shipped_programs().items()
-        lines = ([name, path.suffix[1:].upper(), text.read_text(path).splitlines()[0][2:]] for name, path in programs)
+        lines = (
+            [name, path.suffix[1:].upper(), catalog.read_source(path).splitlines()[0][2:]] for name, path in programs
+        )
         return print_table(["program", "language", "description"], lines)
     if source:
-        return _write(text.read_text(catalog.find_program(name)).encode(errors="surrogateescape"))
+        return _write(catalog.read_source(catalog.find_program(name)).encode(errors="surrogateescape"))
     check_range("--max-steps", max_steps, 1, 10**9)
     if figure is not None:
         _check_figure(figure, figure_step, max_steps)
-    program = catalog.load_program(name, _read_data(settings or [], tables or []))
+    layout = Layout(header=header, labels=labels, decimal_comma=decimal_comma)
+    program = catalog.load_program(name, _read_data(settings or [], tables or [], layout))
     machine = _build_machine(program, bits, memory, size, largest)
 
     steps = machine.trace([program], inputs=[sys.stdin.buffer if sys.stdin else b""], max_steps=max_steps)
@@ -102,13 +111,13 @@ def _check_figure(figure: Path, step: int, max_steps: int) -> None:
         raise UsageError(f"{figure} exists already. Choose another file.")
 
 
-def _read_data(settings: list[str], tables: list[str]) -> dict[str, Any]:
-    from icl_lightning.computer.text import read_table
+def _read_data(settings: list[str], tables: list[str], layout: "Layout") -> dict[str, Any]:
+    from icl_lightning.runs.matrix_text import read_numbers
 
     pairs: list[tuple[str, Any]] = [_split("--set", setting) for setting in settings]
     for names, file in (_split("--data", table) for table in tables):
         first, *others = (name.strip() for name in names.split(","))
-        table = read_table(Path(file).expanduser())
+        table = read_numbers(Path(file).expanduser(), layout)
         if (own := table.shape[1] - len(others)) < 1:
             raise UsageError(f"{file} has {table.shape[1]} columns, too few for {names}.")
         pairs += [(first, table[:, :own]), *((name, table[:, [own + place]]) for place, name in enumerate(others))]

@@ -12,3 +12,14 @@ Allow = Annotated[
     list[str] | None,
     typer.Option(metavar="MODULE", help="Let the recipe import this module: installed, or a file beside the recipe."),
 ]
+
+# How a table of numbers is laid out.
+Header = Annotated[
+    bool | None, typer.Option("--header/--no-header", help="Whether a row names the columns. By default, if text.")
+]
+Labels = Annotated[
+    int | None, typer.Option(metavar="N", help="The first N columns label the rows. By default, those of text.")
+]
+DecimalComma = Annotated[
+    bool | None, typer.Option("--decimal-comma/--decimal-point", help="By default, as the numbers show.")
+]

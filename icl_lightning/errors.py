@@ -1,6 +1,7 @@
 """The two ways to fail that users see as a short message."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -14,6 +15,15 @@ class RunFailed(RuntimeError):
     def __init__(self, message: str, status: int = 1) -> None:
         super().__init__(message)
         self.status = status
+
+
+@contextmanager
+def blaming(place: str) -> Iterator[None]:
+    """Say where a mistake is."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from None
 
 
 def check_range(name: str, value: float, low: float, high: float = float("inf")) -> None:

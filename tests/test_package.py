@@ -12,7 +12,7 @@ import icl_lightning
 # A room may import only itself and those on a lower floor.
 FLOORS = [
     ["errors"],
-    ["contracts", "files", "hardware"],
+    ["cells", "contracts", "files", "hardware"],
     ["layers", "solvers"],
     ["tasks", "models", "computer"],
     ["analysis"],

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from icl_lightning.computer.fleq_language import FleqProgram, parse
+from icl_lightning.computer.limits import MAX_FILE_BYTES
 from icl_lightning.computer.subleq_language import SubleqProgram, assemble
-from icl_lightning.computer.text import read_text
 from icl_lightning.errors import UsageError, suggest
+from icl_lightning.files import BOM, read_text
 
 
 @cache
@@ -27,6 +28,10 @@ def find_program(name: str | Path) -> Path:
     return path
 
 
+def read_source(path: Path) -> str:
+    return read_text(path, MAX_FILE_BYTES).removeprefix(BOM)
+
+
 def load_program(name: str | Path, data: Mapping[str, Any] | None = None) -> SubleqProgram | FleqProgram:
     """A shipped program or a file, ready for a machine. A file that ends in `.fleq` is FLEQ, and any other SUBLEQ.
 
@@ -36,4 +41,4 @@ def load_program(name: str | Path, data: Mapping[str, Any] | None = None) -> Sub
     """
     path = find_program(name)
     read = parse if path.suffix.lower() == ".fleq" else assemble
-    return read(str(name), read_text(path), data or {})
+    return read(str(name), read_source(path), data or {})

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from icl_lightning.computer.limits import MAX_COLUMNS, MAX_SIZE, MIN_SIZE
-from icl_lightning.computer.text import NAME, as_table, blaming, brief, is_number, numbered_lines, unknown
-from icl_lightning.errors import UsageError
+from icl_lightning.computer.text import NAME, as_table, brief, is_number, numbered_lines, unknown
+from icl_lightning.errors import UsageError, blaming
 
 # A variable's values are (count, rows, columns). These are the axes that each kind lets be longer than 1.
 _AXES = {"scalar": (), "vector": (1,), "matrix": (1, 2), "scalars": (0,), "vectors": (0, 1)}

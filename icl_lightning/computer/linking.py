@@ -12,8 +12,8 @@ import numpy as np
 from icl_lightning.computer.blocks import FunctionBlock, Shape
 from icl_lightning.computer.fleq_language import FleqProgram, Instruction, Variable
 from icl_lightning.computer.limits import MAX_COLUMNS
-from icl_lightning.computer.text import as_table, blaming, brief, is_number, unknown
-from icl_lightning.errors import UsageError
+from icl_lightning.computer.text import as_table, brief, is_number, unknown
+from icl_lightning.errors import UsageError, blaming
 
 POINTERS, NOTHING = "(pointers)", "(nothing)"
 """The function of `advance` and `rewind`, and that of a bare jump. No program can spell them."""

@@ -13,8 +13,8 @@ from operator import index
 from typing import Any, NamedTuple
 
 from icl_lightning.computer.limits import DEFAULT_CELLS, MAX_BITS, MAX_CELLS, MIN_BITS
-from icl_lightning.computer.text import NAME, as_table, blaming, brief, numbered_lines, plain_minus, unknown
-from icl_lightning.errors import UsageError, check_range
+from icl_lightning.computer.text import NAME, as_table, brief, numbered_lines, plain_minus, unknown
+from icl_lightning.errors import UsageError, blaming, check_range
 
 _CHARACTER = r"'(?:\\.|[^'\\])'"
 _TOKEN = re.compile(rf"""#.*|"(?:\\.|[^"\\])*"|{NAME}\s*:|;|\.|(?:{_CHARACTER}|[^\s,;#"'])+|["']""")

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from icl_lightning.analysis.results import csv_line
-from icl_lightning.errors import RunFailed, UsageError
-from icl_lightning.runs.matrix_text import MAX_CELLS, Layout, Table
+from icl_lightning.cells import MAX_CELLS
+from icl_lightning.errors import RunFailed, UsageError, blaming
+from icl_lightning.runs.matrix_text import Layout, Table, read_table
 
-MAX_FILE_BYTES = 256 * 2**20
 _SEPARATOR_OF = {".csv": ",", ".tsv": "\t"}
 # The second is for a matrix whose singular values run down into rounding noise, as a kernel's do.
 _TOLERANCES = (None, 1e-9)
@@ -29,15 +29,11 @@ def complete_file(path: Path, out: Path | None, layout: Layout) -> Filled:
     if out is not None and (out.exists() or out.is_symlink()):
         raise UsageError(f"{out} exists already. Choose another file.")
     source, target = path.suffix.lower(), out.suffix.lower() if out else ""
-    try:
-        table = None if source == ".npy" else _read_table(path, layout)
+    table = None if source == ".npy" else read_table(path, layout)
+    with blaming(str(path)):
         stored = _read_array(path) if table is None else table.values
         holes = np.isnan(stored)
         _check_block(holes, table.rows if table else range(len(holes)), table.columns if table else range(len(holes.T)))
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from error
 
     filled, summary = np.array(stored), "No cell is missing."
     if holes.any():
@@ -69,25 +65,13 @@ def _origin(table: Table | None) -> str:
     return f", from row {table.rows[0] + 1} and column {table.columns[0] + 1} on{without}"
 
 
-def _read_table(path: Path, layout: Layout) -> Table:
-    too_large = UsageError(f"it is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB.")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise too_large
-    with path.open("rb") as file:
-        content = file.read(MAX_FILE_BYTES + 1)  # A pipe has no size.
-    if len(content) > MAX_FILE_BYTES:
-        raise too_large
-    if b"\0" in content:
-        raise UsageError("it is not UTF-8 text, but perhaps a workbook or UTF-16. Save it as CSV UTF-8, or as .npy.")
-    # Labels in another encoding pass through, byte for byte.
-    return Table(content.decode(errors="surrogateescape"), layout)
-
-
 def _read_array(path: Path) -> np.ndarray:
-    if not path.stat().st_size:
+    if path.is_file() and not path.stat().st_size:
         raise UsageError("it is empty.")
     try:
         array = np.lib.format.open_memmap(path, mode="r")  # It never unpickles, and reads nothing yet.
+    except OSError as error:
+        raise UsageError(f"it cannot be read: {error.strerror}.") from error
     except ValueError as error:
         raise UsageError("it is not a whole .npy file of numbers, as numpy.save writes.") from error
     if array.ndim != 2 or array.dtype.kind not in "fiu" or not array.size:

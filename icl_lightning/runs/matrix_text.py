@@ -6,19 +6,19 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise, takewhile
+from itertools import pairwise, takewhile
+from pathlib import Path
 
 import numpy as np
 
-from icl_lightning.errors import UsageError, check_range
+from icl_lightning.cells import find_separator, split_cells
+from icl_lightning.errors import UsageError, blaming, check_range
+from icl_lightning.files import BOM, read_text
 from icl_lightning.runs.matrix_cells import Kind, kind, plain, reads_two_ways, value
 
-MAX_CELLS = 10_000_000
-_SEPARATORS = "\t;|, "  # The rarer in labels and numbers, the earlier.
-_SAMPLED_LINES = 200
+MAX_FILE_BYTES = 256 * 2**20
 _INDEX_NAMES = frozenset({"", "#", "id", "index", "row", "unnamed: 0"})
 _TOTALS = frozenset({"total", "totals", "subtotal", "grand total", "sum"})
-_BOM = "\N{ZERO WIDTH NO-BREAK SPACE}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,10 +34,10 @@ class Table:
     """A text file's cells. `values` (row, column) holds those at `rows` and `columns`, with NaN for the holes."""
 
     def __init__(self, text: str, layout: Layout) -> None:
-        self.bom, text = _BOM if text.startswith(_BOM) else "", text.removeprefix(_BOM)
+        self.bom, text = BOM if text.startswith(BOM) else "", text.removeprefix(BOM)
         self.newline = "\r\n" if "\r\n" in text else "\n"
-        self.separator = _separator(text)
-        self.cells = _split(text, self.separator)
+        self.separator = find_separator(text)
+        self.cells = split_cells(text, self.separator)
         self.rows, self.header = self._find_rows(layout.header)
         self.columns, self.text_columns = self._find_columns(layout.labels)
         self.totals = list(filter(self._is_total, self.rows))
@@ -112,6 +112,8 @@ class Table:
                     "A hole needs its separator too, or NaN."
                 )
         width = min(len(self.cells[row]) for row in self.rows)
+        if header[:1] == ["#"] and len(header) > width:  # numpy.savetxt writes the names as a comment.
+            header = header[1:]
         header = ["", *header] if len(header) == used[-1] > 0 else header  # R gives the labels no header cell.
         names = dict(enumerate(map(plain, header)))
         columns = sorted({*used, *(column for column, name in names.items() if name and column < width)})
@@ -186,26 +188,21 @@ class Table:
         return f"row {row + 1}, column {column + 1}: {self.cells[row][column][:40]!r}"
 
 
+def read_table(path: Path, layout: Layout) -> Table:
+    text = read_text(path, MAX_FILE_BYTES)
+    with blaming(str(path)):
+        return Table(text, layout)
+
+
+def read_numbers(path: Path, layout: Layout) -> np.ndarray:
+    """The values of a table that has no holes."""
+    table = read_table(path, layout)
+    if len(holes := np.argwhere(np.isnan(table.values))):
+        row, column = table.rows[holes[0, 0]], table.columns[holes[0, 1]]
+        raise UsageError(f"{path}: row {row + 1}, column {column + 1} has no number.")
+    return table.values
+
+
 def _holds_data(cells: Sequence[str]) -> bool:
     kinds = set(map(kind, cells))
     return Kind.NUMBER in kinds or Kind.TEXT not in kinds
-
-
-def _separator(text: str) -> str:
-    """The first one that splits most of the lines, outside quotes."""
-    lines = list(islice(filter(str.strip, io.StringIO(text, newline=None)), _SAMPLED_LINES))
-    unquoted = ["".join(line.strip(" \n").split('"')[::2]) for line in lines]
-    return next((each for each in _SEPARATORS if 2 * sum(each in line for line in unquoted) > len(lines)), ",")
-
-
-def _split(text: str, separator: str) -> list[list[str]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True)
-    rows, size = [], 0
-    try:
-        for cells in reader:
-            rows.append(cells)
-            if (size := size + max(len(cells), 1)) > MAX_CELLS:
-                raise UsageError(f"it has more than the limit of {MAX_CELLS:,} cells.")
-    except csv.Error as error:
-        raise UsageError(f"line {reader.line_num} is not CSV ({error}). Is a quote left open?") from error
-    return rows

@@ -11,7 +11,7 @@ data:
     validation_examples: 128
     curriculum:
       class_path: icl_lightning.RampCurriculum
-      init_args: {start: {length: 2, symbols: 4}, increment: {length: 1, symbols: 1}, every: 200}
+      init_args: {start: {length: 2, symbols: 4}, increment: {length: 1, symbols: 1}, every: 150}
 
 model:
   init_args:
@@ -23,7 +23,7 @@ model:
     loops: {extra: 0}
 
 trainer:
-  max_steps: 4000
+  max_steps: 3000
 
 evaluate:
   standard:

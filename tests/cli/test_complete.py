@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from sklearn.linear_model import LinearRegression
 
-from icl_lightning.runs import completing, matrix_text
+from icl_lightning import cells
+from icl_lightning.runs import matrix_text
 
 # z = x + 2 y, so ? is 7.5.
 CLEAN = "name,x,z,y\na,1,5,2\nb,2.5,?,2.5\nc,3,5,1\nd,0.5,8.5,4\n"
@@ -109,9 +110,9 @@ def test_nothing_is_overwritten_and_sizes_are_limited(complete, icl, monkeypatch
     assert "exists already" in complete("1,2\n3,\n", "--out=in.csv", status=2)
     assert "Cannot read gone.csv" in icl("complete", "gone.csv", status=2).err
     assert complete("1,2\n3,4\n") == "1,2\n3,4\n"
-    monkeypatch.setattr(matrix_text, "MAX_CELLS", 3)
+    monkeypatch.setattr(cells, "MAX_CELLS", 3)
     assert "limit of 3 cells" in complete("1,2\n3,\n", status=2)
-    monkeypatch.setattr(completing, "MAX_FILE_BYTES", 3)
+    monkeypatch.setattr(matrix_text, "MAX_FILE_BYTES", 3)
     assert "larger than the limit" in complete("1,2\n3,\n", status=2)
 
 

@@ -10,7 +10,7 @@ from helpers import python
 
 from icl_lightning import FleqMachine, SubleqMachine, load_program
 from icl_lightning.computer.punchcard import look_inside
-from icl_lightning.computer.text import read_table
+from icl_lightning.runs.matrix_text import Layout, read_numbers
 
 # It prints from address 17 on, by adding 1 to two of its own addresses, until it meets a zero.
 GREETING = "15 17 -1 17 -1 -1 16 1 -1 16 3 -1 15 15 0 0 -1 72 105 10 0"
@@ -89,7 +89,7 @@ def test_users_data(icl):
     ],
 )
 def test_tables_as_people_save_them(text):
-    assert read_table(Path(saved("table.csv", text))).tolist() == [[1.5, -2], [3, 4]]
+    assert read_numbers(Path(saved("table.csv", text)), Layout()).tolist() == [[1.5, -2], [3, 4]]
 
 
 @pytest.mark.parametrize(
@@ -136,9 +136,9 @@ def test_a_bad_program_names_its_line_or_step(icl, name, text, causes):
         (["gcd", "--set=q=1"], "unknown data 'q'"),
         (["inverse", "--bits=8"], "does not apply"),
         (["inverse", "--set=A=1 2 3; 4 5 6"], "A.rows is 2"),
-        (["inverse", "--data=A=hole.csv"], "line 2: an empty cell"),
-        (["inverse", "--data=A=thousands.csv"], "ambiguous"),
-        (["sgd", "--data=xs,ys=unlabelled.csv"], "the column 'y'"),
+        (["inverse", "--data=A=hole.csv"], "row 2, column 1 has no number"),
+        (["inverse", "--data=A=thousands.csv"], "decimals or thousands"),
+        (["sgd", "--data=xs,ys=unlabelled.csv"], "column 3 has no number"),
         (["sgd", "--data=xs,ys=numbered.csv"], "header or data"),
         (["sgd", "--set=ys=1 2"], "must be 6"),
     ],
