@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import LinearRegression
 
 from icl_lightning import cells
-from icl_lightning.runs import matrix_text
+from icl_lightning.runs import completing, matrix_text
 
 # z = x + 2 y, so ? is 7.5.
 CLEAN = "name,x,z,y\na,1,5,2\nb,2.5,?,2.5\nc,3,5,1\nd,0.5,8.5,4\n"
