@@ -11,7 +11,7 @@ data:
     validation_examples: 128
     curriculum:
       class_path: icl_lightning.RampCurriculum
-      init_args: {start: {length: 2}, increment: {length: 1}, every: 45}
+      init_args: {start: {length: 2}, increment: {length: 1}, every: 70}
 
 model:
   init_args:
@@ -21,7 +21,7 @@ model:
     loops: {extra: 0}
 
 trainer:
-  max_steps: 1100
+  max_steps: 1350
 
 evaluate:
   standard:

@@ -1,5 +1,5 @@
-extends: regression/linear-d10
-description: The model of regression/linear-d10 under every shift of Garg et al.
+extends: regression/linear
+description: The quickstart's model under every shift of Garg et al.
 cost: 1 minute on 2 cores
 
 evaluate:
