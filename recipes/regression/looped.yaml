@@ -12,7 +12,7 @@ model:
     loops:
       class_path: icl_lightning.RandomLoops
       init_args: {least: 6, most: 10}
-    loss_window: 2
+    loss_window: 4
     halting:
       class_path: icl_lightning.FixedHalting
       init_args: {loops: 10}

@@ -1,0 +1,18 @@
+extends: length/parity
+description: "Baseline: next-token prediction with 10 loops of one block"
+cost: 1 minute on 2 cores
+
+data: {format: next_token, curriculum: {every: 30}}
+
+model:
+  layers: 1
+  loops: {class_path: icl_lightning.FixedLoops, init_args: {loops: 10}}
+  halting: {class_path: icl_lightning.FixedHalting, init_args: {loops: 10}}
+  optimizer: {lr: 0.003}
+
+trainer: {max_steps: 750}  # The time that length/parity takes.
+
+evaluate: {confidence: null, confidence_per_example: null}
+
+expect:
+  - {metric: exact_match, x: 10, at_least: 0, source: measured with a margin}

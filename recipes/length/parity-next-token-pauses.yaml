@@ -1,0 +1,18 @@
+extends: length/parity
+description: "Baseline: next-token prediction after 10 pauses"
+cost: 1 minute on 2 cores
+
+data: {format: next_token, pauses: 10, curriculum: {every: 45}}
+
+model:
+  layers: 4
+  loops: {class_path: icl_lightning.FixedLoops, init_args: {loops: 1}}
+  halting: {class_path: icl_lightning.FixedHalting, init_args: {loops: 1}}
+  optimizer: {lr: 0.003}
+
+trainer: {max_steps: 1200}  # The time that length/parity takes.
+
+evaluate: {confidence: null, confidence_per_example: null}
+
+expect:
+  - {metric: exact_match, x: 10, at_least: 0, source: measured with a margin}

@@ -1,0 +1,10 @@
+extends: length/parity
+description: "Ablation: no convolution and no positions, as in the paper"
+cost: 1 minute on 2 cores
+
+model: {convolution: 0}
+
+evaluate: {confidence_per_example: null}
+
+expect:
+  - {metric: exact_match, x: 10, at_least: 0, source: measured with a margin}

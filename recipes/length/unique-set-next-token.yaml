@@ -1,0 +1,18 @@
+extends: length/unique-set
+description: "Baseline: next-token prediction on unique set"
+cost: 4 minutes on 2 cores
+
+data: {format: next_token, curriculum: {every: 300}}
+
+model:
+  layers: 4
+  loops: {class_path: icl_lightning.FixedLoops, init_args: {loops: 1}}
+  halting: {class_path: icl_lightning.FixedHalting, init_args: {loops: 1}}
+  optimizer: {lr: 0.003}
+
+trainer: {max_steps: 6000}  # The time that length/unique-set takes.
+
+evaluate: {confidence: null, confidence_per_example: null}
+
+expect:
+  - {metric: exact_match, x: 10, at_least: 0, source: measured with a margin}
