@@ -5,8 +5,6 @@ e,e,a        1,0
 a,a,e
 """
 
-import csv
-import io
 import re
 import unicodedata
 from collections import Counter
@@ -15,11 +13,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from icl_lightning.errors import UsageError
+from icl_lightning.cells import find_separator, split_cells
+from icl_lightning.errors import UsageError, blaming
+from icl_lightning.files import BOM, read_text
 from icl_lightning.tasks.structures import MAX_ORDER
 
 MAX_TABLE_BYTES = 2**20
-_SEPARATORS = "\t;|, "  # The rarer in a name such as (1, 2), the earlier.
 _RULE = re.compile(r"[-+=:| ]{3,}")
 _NUMBER = re.compile(r"[-+]?[0-9]{1,9}(\.[0-9]{0,20})?(e\+?0?[01])?")
 _ADVICE = "Name the elements on top and on the left, or give only a square of numbers that count from 0 or 1."
@@ -30,28 +29,22 @@ Line = tuple[int, list[str]]
 
 def read_table(path: Path) -> Tensor:
     """The table (x, y), with the elements numbered in the order of the header."""
-    try:
-        if not path.is_file():
-            raise UsageError("there is no such file.")
-        if path.stat().st_size > MAX_TABLE_BYTES:
-            raise UsageError(f"it is larger than the limit of {MAX_TABLE_BYTES:,} bytes.")
-        lines = _grid(path.read_text(encoding="utf-8-sig"))
+    if not path.is_file():  # Someone's recipe may name a pipe or a device, which would never end.
+        raise UsageError(f"{path}: there is no such file.")
+    text = read_text(path, MAX_TABLE_BYTES).removeprefix(BOM)
+    with blaming(str(path)):
+        lines = _grid(text)
         return torch.tensor(_bare(lines) or _labelled(lines))
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path}: it is not UTF-8 text. Save it as CSV UTF-8.") from error
-    except (UsageError, OSError, csv.Error) as error:
-        raise UsageError(f"{path}: {error}") from error
 
 
 def _grid(text: str) -> list[Line]:
     """The lines of the table itself, without titles, notes, rules, empty rows and empty columns."""
-    texts = ["" if _RULE.fullmatch(line.strip()) else line.strip(" ") for line in text.split("\n")]
+    texts = ["" if _RULE.fullmatch(line.strip()) else line.strip(" ") for line in text.splitlines()]
     # A lone bar sets the names apart, as in a textbook.
     texts = [line.replace("|", " ").strip(" ") if line.count("|") == 1 else line for line in texts]
-    unquoted = ["".join(line.split('"')[::2]) for line in texts if line.strip() and not line.startswith("#")]
-    separator = next((each for each in _SEPARATORS if 2 * sum(each in line for line in unquoted) > len(unquoted)), ",")
-    reader = csv.reader(io.StringIO("\n".join(texts)), delimiter=separator, skipinitialspace=True)
-    lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    separator = find_separator("\n".join(line for line in texts if not line.startswith("#")))
+    rows = enumerate(split_cells("\n".join(texts), separator), start=1)
+    lines = [(number, [cell.strip() for cell in cells]) for number, cells in rows]
     lines = [(number, cells) for number, cells in lines if sum(map(bool, cells)) > 1]
     if not lines:
         raise UsageError("it holds no table. Separate the cells by commas, semicolons, tabs or spaces.")

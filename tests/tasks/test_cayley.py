@@ -54,7 +54,7 @@ def test_tables_as_people_save_them(text):
         ("e,a,b\na,b,e\nb,e,a", "Name the elements"),
         (CLEAN.encode("utf-16"), "UTF-8"),
         pytest.param("0,1\n" * 99, "limit of 64", id="long"),
-        pytest.param("0," * 2**20, "limit of 1,048,576 bytes", id="large"),
+        pytest.param("0," * 2**20, "limit of 1 MiB", id="large"),
     ],
 )
 def test_faults_are_named(content, cause):

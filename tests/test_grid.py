@@ -1,0 +1,69 @@
+"""Every task trains and is scored with every architecture, or the pair is refused with the reason."""
+
+import inspect
+import math
+
+import pytest
+import torch
+
+import icl_lightning as icl
+from icl_lightning.runs.catalog import read_recipe, shipped_recipes
+from icl_lightning.runs.recipe import Recipe
+
+SMALL = {
+    "FunctionTask": {"dims": 2, "points": 4},
+    "CompletionTask": {"rows": 3, "columns": 3, "rank": 2},
+    "AlgebraTask": {"facts": 4},
+}
+BLOCK = {"layers": 1, "width": 8, "heads": 2}
+ARCHITECTURES = {
+    "Transformer": lambda: BLOCK,
+    "LoopedTransformer": lambda: {**BLOCK, "loops": icl.FixedLoops(2), "halting": icl.FixedHalting(2)},
+    "SequenceModel": lambda: {"width": 8, "backbone": torch.nn.GRU(8, 8, batch_first=True)},
+    "FeatureTransformer": lambda: BLOCK,
+    "CompletionTransformer": lambda: {"layers": 1},
+}
+ONLY_FOR = {
+    "FeatureTransformer": ("FunctionTask", "needs a task of points"),
+    "CompletionTransformer": ("CompletionTask", "CompletionTransformer needs"),
+}
+
+
+def public(base):
+    classes = {name: getattr(icl, name) for name in icl.__all__}
+    kinds = {name: each for name, each in classes.items() if inspect.isclass(each) and issubclass(each, base)}
+    return [name for name, each in kinds.items() if not inspect.isabstract(each)]
+
+
+@pytest.mark.parametrize("architecture", public(icl.Model))
+@pytest.mark.parametrize("name", public(icl.Task))
+def test_a_pair_runs_or_says_why_not(name, architecture):
+    task = getattr(icl, name)(batch_size=2, **SMALL.get(name, {"length": 3}))
+    fitting_task, reason = ONLY_FOR.get(architecture, (name, ""))
+    if fitting_task != name:
+        with pytest.raises(icl.UsageError, match=reason):
+            getattr(icl, architecture)(task.spec, **ARCHITECTURES[architecture]())
+        return
+    model = getattr(icl, architecture)(task.spec, **ARCHITECTURES[architecture]())
+    icl.check_no_leak(model, task)
+    model.training_step(task.batch("train", 0)).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+    rows = icl.evaluate(task, {"model": model}, examples=2)
+    assert rows and all(math.isfinite(row.value) for row in rows)
+
+
+def test_a_loop_count_from_a_task_that_has_none_is_refused():
+    task = icl.FunctionTask()
+    model = icl.LoopedTransformer(task.spec, **BLOCK)
+    for run in (model, model.training_step):
+        with pytest.raises(icl.UsageError, match="needs a task that knows its loop counts"):
+            run(task.batch("train", 0))
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_a_shipped_recipe_builds_and_claims_only_what_it_evaluates(name):
+    recipe = Recipe(read_recipe(name).config)
+    assert recipe.config["description"] and recipe.config["cost"] and recipe.expectations
+    for expected in recipe.expectations:
+        solvers = recipe.evaluations[expected.evaluation]["solvers"]
+        assert {expected.predictor, expected.relative_to} <= {"model", None, *solvers}
