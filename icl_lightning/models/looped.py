@@ -51,6 +51,14 @@ class LoopedTransformer(Transformer):
         # A halting rule would have to stop a prompt and its queries together, so each position gets its own pass.
         self.reads_queries = False
 
+    def configure_model(self) -> None:
+        super().configure_model()
+        if self.device_mesh is not None:
+            from torch.distributed.fsdp import register_fsdp_forward_method  # Slow to import.
+
+            # Training does not pass through `forward`, which is where sharded weights are gathered.
+            register_fsdp_forward_method(self, "_training_loss")
+
     def forward(self, batch: Batch) -> Tensor:
         return self._predict(self.loop(batch.inputs).run(self.halting, batch.loops).hidden)
 

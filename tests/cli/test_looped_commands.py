@@ -16,6 +16,7 @@ trainer: {max_steps: 250}
 evaluate:
   standard: {examples: 256, data: {test_lengths: [6, 12]}}
   confidence: {examples: 128, data: {test_lengths: [12]}}
+  confidence_per_example: null
 expect: []
 """
 
