@@ -22,7 +22,12 @@ def settings(*flags, recipe="tiny.yaml"):
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_a_shipped_recipe_rehearses_and_its_resolved_form_resolves_to_itself(name):
     too_large = name == "algebra/groups-paper"  # Its 50 million weights take minutes on 999 tokens.
-    recipe = resolve(name, None, ["--model.width=16", "--model.layers=1"] if too_large else [], [])
+    recipe = resolve(
+        name,
+        None,
+        ["--model.width=16", "--model.layers=1", "--model.heads=1", "--data.facts=20"] if too_large else [],
+        [],
+    )
     rehearse_training(recipe, recipe.task().spec)
     Path("resolved.yaml").write_text(recipe.yaml())
     assert resolve("resolved.yaml", None, [], []).config == recipe.config
