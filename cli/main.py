@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import threading
 import warnings
 from enum import StrEnum
 from itertools import takewhile
@@ -184,6 +185,7 @@ def _quieten_lightning() -> None:
 def main() -> None:
     """Run `icl`. A user's mistake exits with status 2, and a run that did not finish with another that is not 0."""
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # Names may not fit the locale.
+    threading.excepthook = _report_from_thread
     try:
         app(prog_name="icl")
     except UsageError as error:
@@ -194,6 +196,12 @@ def main() -> None:
             _exit(str(error), error.status)
     except OSError as error:
         _exit(str(error), 1)
+
+
+def _report_from_thread(failure: threading.ExceptHookArgs) -> None:
+    """TensorBoard's writer also raises its error in the main thread, where it becomes one line."""
+    if not type(failure.thread).__module__.startswith("tensorboard."):
+        threading.__excepthook__(failure)
 
 
 def _exit(message: str, status: int) -> None:

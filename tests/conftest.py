@@ -1,3 +1,4 @@
+import signal
 import sys
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from icl_lightning.runs.fitting import fit
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # As in the processes that tests start, so that both round alike.
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 
 
 class Result(NamedTuple):

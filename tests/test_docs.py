@@ -83,3 +83,21 @@ def test_the_page_on_matrix_completion(icl):
     _, given, filled = re.split(r"\$ .*\n", blocks("docs/matrix-completion.md", "console")[0])
     Path("sales.csv").write_text(given)
     assert icl("complete", "sales.csv").out == filled
+
+
+def test_the_page_on_function_classes(icl, capsys):
+    small = ["--trainer.max_steps=2", "--evaluate.standard.examples=16", "--expect=[]"]
+    icl("fit", "--recipe=regression/linear", "--out=runs/regression-linear", *small)
+    for line in blocks("docs/function-classes.md", "bash")[0].splitlines():
+        assert "orthant" in icl(*shlex.split(line)[1:]).out
+    exec(*blocks("docs/function-classes.md", "python"), {})
+    assert len(re.findall(r"\d+\.\d+", capsys.readouterr().out)) == 2
+
+
+def test_a_program_is_scored_beside_a_looped_model(icl):
+    small = ["--trainer.max_steps=2", "--evaluate.standard.data.test_lengths=[5]", "--evaluate.standard.examples=16"]
+    unused = ["--evaluate.confidence=null", "--evaluate.confidence_per_example=null", "--expect=[]"]
+    icl("fit", "--recipe=length/copy", "--out=runs/copy", *small, *unused)
+    icl(*shlex.split(blocks("docs/length-generalization.md", "bash")[-1])[1:])
+    (results,) = Path("runs/copy/evaluations").glob("*/results.csv")
+    assert "standard,program,exact_match,5,1.0," in results.read_text()

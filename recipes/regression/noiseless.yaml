@@ -1,6 +1,6 @@
 extends: regression/linear-d10
-description: Trained without noise (d = 10), the model has the peak of least squares under test noise
-cost: 4 minutes on 2 cores
+description: Trained without noise (d = 10), the model peaks near k = d under loud test noise
+cost: 2 minutes on 2 cores
 
 model:
   init_args:
@@ -16,3 +16,11 @@ evaluate:
   standard:
     solvers: {averaging: null, nearest_neighbours: null}
     shifts: [noise]
+  loud_noise:
+    data: {noise: 2.0}
+    solvers: {least_squares: icl_lightning.LeastSquares}
+
+expect:
+  - {metric: error, x: 20, at_most: 0.01, source: this project's target}
+  - {evaluation: loud_noise, metric: error, x: 10, at_least: 1.5, source: a peak; predicting zero scores 1.4}
+  - {evaluation: loud_noise, metric: error, x: 20, at_most: 1, source: and past it}

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import TINY
 from hypothesis import given
 from hypothesis import strategies as st
@@ -21,14 +22,13 @@ def settings(*flags, recipe="tiny.yaml"):
 
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_a_shipped_recipe_rehearses_and_its_resolved_form_resolves_to_itself(name):
-    too_large = name == "algebra/groups-paper"  # Its 50 million weights take minutes on 999 tokens.
-    recipe = resolve(
-        name,
-        None,
-        ["--model.width=16", "--model.layers=1", "--model.heads=1", "--data.facts=20"] if too_large else [],
-        [],
-    )
-    rehearse_training(recipe, recipe.task().spec)
+    recipe = rehearsed = resolve(name, None, [], [])
+    if name.endswith("-paper") and "width" in recipe.config["model"]["init_args"]:  # Too slow at its own size.
+        with torch.device("meta"):
+            recipe.model(recipe.task().spec)
+        shorter = ["--data.facts=20"] if name.startswith("algebra/") else []
+        rehearsed = resolve(name, None, ["--model.width=16", "--model.layers=1", "--model.heads=1", *shorter], [])
+    rehearse_training(rehearsed, rehearsed.task().spec)
     Path("resolved.yaml").write_text(recipe.yaml())
     assert resolve("resolved.yaml", None, [], []).config == recipe.config
     assert all(expected.source for expected in recipe.expectations) and recipe.expectations and recipe.config["cost"]
