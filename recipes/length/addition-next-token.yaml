@@ -1,8 +1,8 @@
 extends: length/addition
 description: "Baseline: next-token prediction on addition"
-cost: 2 minutes on 2 cores
+cost: 5 minutes on 2 cores
 
-data: {format: next_token, curriculum: {every: 80}}
+data: {format: next_token, curriculum: {every: 150}}
 
 model:
   layers: 4
@@ -10,7 +10,7 @@ model:
   halting: {class_path: icl_lightning.FixedHalting, init_args: {loops: 1}}
   optimizer: {lr: 0.003}
 
-trainer: {max_steps: 2100}  # The time that length/addition takes.
+trainer: {max_steps: 4100}  # The time that length/addition takes.
 
 evaluate: {confidence: null, confidence_per_example: null}
 

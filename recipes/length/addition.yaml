@@ -1,6 +1,6 @@
 extends: length/parity
 description: One looped block learns to add numbers of 19 bits, and adds 30
-cost: 2 minutes on 2 cores
+cost: 5 minutes on 2 cores
 
 data:
   class_path: icl_lightning.AdditionTask
@@ -21,7 +21,7 @@ model:
     loops: {extra: 0}
 
 trainer:
-  max_steps: 1350
+  max_steps: 2000
 
 evaluate:
   standard:

@@ -10,7 +10,7 @@ model:
   halting: {class_path: icl_lightning.FixedHalting, init_args: {loops: 1}}
   optimizer: {lr: 0.003}
 
-trainer: {max_steps: 2000}  # The time that length/binary-sum takes.
+trainer: {max_steps: 3000}  # The time that length/binary-sum takes.
 
 evaluate: {confidence: null, confidence_per_example: null}
 

@@ -1,6 +1,6 @@
 extends: length/parity
 description: One looped block counts the ones among 19 bits, in binary
-cost: 1 minute on 2 cores
+cost: 3 minutes on 2 cores
 
 data:
   class_path: icl_lightning.BinarySumTask
@@ -18,7 +18,7 @@ model:
     loops: {extra: 0}
 
 trainer:
-  max_steps: 1000
+  max_steps: 2000
 
 evaluate:
   standard:

@@ -15,7 +15,7 @@ data:
 
 model:
   init_args:
-    loops: {extra: 0, astray: 0.1}
+    loops: {extra: 0}
 
 trainer:
   max_steps: 1500

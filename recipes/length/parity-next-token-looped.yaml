@@ -1,8 +1,8 @@
 extends: length/parity
 description: "Baseline: next-token prediction with 10 loops of one block"
-cost: 1 minute on 2 cores
+cost: 3 minutes on 2 cores
 
-data: {format: next_token, curriculum: {every: 30}}
+data: {format: next_token, curriculum: {every: 80}}
 
 model:
   layers: 1
@@ -10,7 +10,7 @@ model:
   halting: {class_path: icl_lightning.FixedHalting, init_args: {loops: 10}}
   optimizer: {lr: 0.003}
 
-trainer: {max_steps: 750}  # The time that length/parity takes.
+trainer: {max_steps: 2800}  # The time that length/parity takes.
 
 evaluate: {confidence: null, confidence_per_example: null}
 

@@ -1,8 +1,8 @@
 extends: length/parity
 description: "Baseline: next-token prediction after 10 pauses"
-cost: 1 minute on 2 cores
+cost: 3 minutes on 2 cores
 
-data: {format: next_token, pauses: 10, curriculum: {every: 45}}
+data: {format: next_token, pauses: 10, curriculum: {every: 120}}
 
 model:
   layers: 4
@@ -10,7 +10,7 @@ model:
   halting: {class_path: icl_lightning.FixedHalting, init_args: {loops: 1}}
   optimizer: {lr: 0.003}
 
-trainer: {max_steps: 1200}  # The time that length/parity takes.
+trainer: {max_steps: 4400}  # The time that length/parity takes.
 
 evaluate: {confidence: null, confidence_per_example: null}
 

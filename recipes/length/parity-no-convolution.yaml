@@ -1,6 +1,6 @@
 extends: length/parity
 description: "Ablation: no convolution and no positions, as in the paper"
-cost: 1 minute on 2 cores
+cost: 3 minutes on 2 cores
 
 model: {convolution: 0}
 

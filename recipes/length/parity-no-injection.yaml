@@ -1,6 +1,6 @@
 extends: length/parity
 description: "Ablation: the input enters only before the first loop"
-cost: 1 minute on 2 cores
+cost: 3 minutes on 2 cores
 
 model: {injection: false}
 

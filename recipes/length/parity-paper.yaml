@@ -17,7 +17,7 @@ model:
     mlp_ratio: 4
     bias: true
     init_std: 0.02
-    loops: {extra: 0}
+    loops: {extra: 0, astray: 0}
     optimizer:
       class_path: icl_lightning.AdamW
       init_args: {lr: 1e-4}

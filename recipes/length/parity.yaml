@@ -1,5 +1,5 @@
 description: One looped block learns parity on 20 bits, and solves 100
-cost: 1 minute on 2 cores
+cost: 3 minutes on 2 cores
 seed: 0
 
 data:
@@ -24,7 +24,7 @@ model:
     positions: icl_lightning.NoPositions
     loops:
       class_path: icl_lightning.TaskLoops
-      init_args: {extra: 3}
+      init_args: {extra: 3, astray: 0.1}
     optimizer:
       class_path: icl_lightning.Muon
       init_args: {lr: 0.01, adam_lr: 0.005}
@@ -35,7 +35,7 @@ model:
 compile: false  # The batch's size changes from loop to loop.
 
 trainer:
-  max_steps: 600
+  max_steps: 1800
   gradient_clip_val: 1.0
   precision: 32-true  # At this width bfloat16 is slower.
 
