@@ -18,7 +18,7 @@ model:
     loops: {extra: 0}
 
 trainer:
-  max_steps: 1500
+  max_steps: 2500
 
 evaluate:
   standard:

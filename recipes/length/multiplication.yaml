@@ -1,5 +1,5 @@
 extends: length/parity
-description: One looped block multiplies 11 bits by 2
+description: One looped block learns to multiply a number of 11 bits by one of 2 bits
 cost: 2 minutes on 2 cores
 
 data:
@@ -21,7 +21,7 @@ model:
     loops: {extra: 0}
 
 trainer:
-  max_steps: 1000
+  max_steps: 2200
 
 evaluate:
   standard:
