@@ -2,7 +2,7 @@ extends: length/copy
 description: "Baseline: next-token prediction on copy"
 cost: 2 minutes on 2 cores
 
-data: {format: next_token, curriculum: {every: 110}}
+data: {format: next_token, curriculum: {every: 50}}
 
 model:
   layers: 4
@@ -10,7 +10,7 @@ model:
   halting: {class_path: icl_lightning.FixedHalting, init_args: {loops: 1}}
   optimizer: {lr: 0.003}
 
-trainer: {max_steps: 6400}  # The time that length/copy takes.
+trainer: {max_steps: 1600}  # The time that length/copy takes.
 
 evaluate: {confidence: null, confidence_per_example: null}
 

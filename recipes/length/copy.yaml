@@ -18,7 +18,7 @@ model:
     loops: {extra: 0}
 
 trainer:
-  max_steps: 2500
+  max_steps: 650  # Later, the steps that go astray can unsettle the answer at the right loop.
 
 evaluate:
   standard:
