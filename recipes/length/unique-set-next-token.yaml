@@ -1,8 +1,8 @@
 extends: length/unique-set
 description: "Baseline: next-token prediction on unique set"
-cost: 15 minutes on 2 cores
+cost: 4 minutes on 2 cores
 
-data: {format: next_token, curriculum: {every: 450}}
+data: {format: next_token, curriculum: {every: 300}}
 
 model:
   layers: 4
@@ -10,7 +10,7 @@ model:
   halting: {class_path: icl_lightning.FixedHalting, init_args: {loops: 1}}
   optimizer: {lr: 0.003}
 
-trainer: {max_steps: 15_000}  # The time that length/unique-set takes.
+trainer: {max_steps: 6000}  # The time that length/unique-set takes.
 
 evaluate: {confidence: null, confidence_per_example: null}
 

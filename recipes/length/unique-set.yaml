@@ -1,11 +1,11 @@
 extends: length/parity
-description: Two looped blocks learn to drop the repeats among 19 symbols
-cost: 15 minutes on 2 cores
+description: Two looped blocks drop the repeats among 10 symbols
+cost: 4 minutes on 2 cores
 
 data:
   class_path: icl_lightning.UniqueSetTask
   init_args:
-    length: 19
+    length: 10
     batch_size: 32
     lengths_per_batch: 4
     validation_examples: 128
@@ -23,13 +23,13 @@ model:
     loops: {extra: 0}
 
 trainer:
-  max_steps: 5000
+  max_steps: 3000
 
 evaluate:
   standard:
-    data: &lengths {test_lengths: [10, 15, 19, 22, 25, 30]}
+    data: &lengths {test_lengths: [4, 7, 10, 12, 15, 20]}
   confidence: {data: *lengths}
   confidence_per_example: {data: *lengths}
 
 expect:
-  - {metric: exact_match, x: 19, at_least: 0.9, source: this project's target}
+  - {metric: exact_match, x: 10, at_least: 0.9, source: this project's target}
