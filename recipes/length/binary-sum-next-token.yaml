@@ -2,7 +2,7 @@ extends: length/binary-sum
 description: "Baseline: next-token prediction on binary sum"
 cost: 1 minute on 2 cores
 
-data: {format: next_token, curriculum: {every: 60}}
+data: {format: next_token, curriculum: {every: 100}}
 
 model:
   layers: 4
@@ -10,7 +10,7 @@ model:
   halting: {class_path: icl_lightning.FixedHalting, init_args: {loops: 1}}
   optimizer: {lr: 0.003}
 
-trainer: {max_steps: 3000}  # The time that length/binary-sum takes.
+trainer: {max_steps: 5000}  # The time that length/binary-sum takes.
 
 evaluate: {confidence: null, confidence_per_example: null}
 

@@ -2,7 +2,7 @@ extends: length/multiplication
 description: "Baseline: next-token prediction on multiplication"
 cost: 1 minute on 2 cores
 
-data: {format: next_token, curriculum: {every: 150}}
+data: {format: next_token, curriculum: {every: 200}}
 
 model:
   layers: 4
@@ -10,7 +10,7 @@ model:
   halting: {class_path: icl_lightning.FixedHalting, init_args: {loops: 1}}
   optimizer: {lr: 0.003}
 
-trainer: {max_steps: 3100}  # The time that length/multiplication takes.
+trainer: {max_steps: 5200}  # The time that length/multiplication takes.
 
 evaluate: {confidence: null, confidence_per_example: null}
 

@@ -2,7 +2,7 @@ extends: length/unique-set
 description: "Baseline: next-token prediction on unique set"
 cost: 4 minutes on 2 cores
 
-data: {format: next_token, curriculum: {every: 300}}
+data: {format: next_token, curriculum: {every: 400}}
 
 model:
   layers: 4
@@ -10,7 +10,7 @@ model:
   halting: {class_path: icl_lightning.FixedHalting, init_args: {loops: 1}}
   optimizer: {lr: 0.003}
 
-trainer: {max_steps: 6000}  # The time that length/unique-set takes.
+trainer: {max_steps: 8000}  # The time that length/unique-set takes.
 
 evaluate: {confidence: null, confidence_per_example: null}
 
