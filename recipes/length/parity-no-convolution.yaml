@@ -4,7 +4,7 @@ cost: 3 minutes on 2 cores
 
 model: {convolution: 0}
 
-evaluate: {confidence_per_example: null}
+evaluate: {confidence: null, confidence_per_example: null}
 
 expect:
   - {metric: exact_match, x: 10, at_least: 0, source: measured with a margin}
