@@ -1,6 +1,6 @@
 extends: length/binary-sum
 description: "Baseline: next-token prediction on binary sum"
-cost: 1 minute on 2 cores
+cost: 3 minutes on 2 cores
 
 data: {format: next_token, curriculum: {every: 100}}
 

@@ -1,6 +1,6 @@
 extends: length/parity
 description: One looped block learns to copy 19 bits, and copies 40
-cost: 1 minute on 2 cores
+cost: 2 minutes on 2 cores
 
 data:
   class_path: icl_lightning.CopyTask

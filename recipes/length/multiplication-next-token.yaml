@@ -1,6 +1,6 @@
 extends: length/multiplication
 description: "Baseline: next-token prediction on multiplication"
-cost: 1 minute on 2 cores
+cost: 4 minutes on 2 cores
 
 data: {format: next_token, curriculum: {every: 200}}
 

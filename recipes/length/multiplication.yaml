@@ -1,6 +1,6 @@
 extends: length/parity
 description: One looped block learns to multiply a number of 11 bits by one of 2 bits
-cost: 2 minutes on 2 cores
+cost: 4 minutes on 2 cores
 
 data:
   class_path: icl_lightning.MultiplicationTask

@@ -1,4 +1,4 @@
-description: One looped block learns parity on 20 bits, and solves 100
+description: One looped block learns parity on 20 bits, and solves 40
 cost: 3 minutes on 2 cores
 seed: 0
 

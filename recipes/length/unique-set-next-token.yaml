@@ -1,6 +1,6 @@
 extends: length/unique-set
 description: "Baseline: next-token prediction on unique set"
-cost: 4 minutes on 2 cores
+cost: 5 minutes on 2 cores
 
 data: {format: next_token, curriculum: {every: 400}}
 

@@ -1,6 +1,6 @@
 extends: length/parity
 description: Two looped blocks drop the repeats among 10 symbols
-cost: 4 minutes on 2 cores
+cost: 5 minutes on 2 cores
 
 data:
   class_path: icl_lightning.UniqueSetTask
