@@ -15,4 +15,5 @@ trainer: {max_steps: 4100}  # The time that length/addition takes.
 evaluate: {confidence: null, confidence_per_example: null}
 
 expect:
-  - {metric: exact_match, x: 10, at_least: 0, source: measured with a margin}
+  - {metric: exact_match, x: 5, at_least: 0.9, source: measured with a margin}
+  - {metric: exact_match, x: 25, at_most: 0.1, source: measured with a margin}

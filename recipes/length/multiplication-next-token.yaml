@@ -15,4 +15,5 @@ trainer: {max_steps: 5200}  # The time that length/multiplication takes.
 evaluate: {confidence: null, confidence_per_example: null}
 
 expect:
-  - {metric: exact_match, x: 10, at_least: 0, source: measured with a margin}
+  - {metric: exact_match, x: 11, at_least: 0.9, source: measured with a margin}
+  - {metric: exact_match, x: 20, at_most: 0.4, source: measured with a margin}
