@@ -75,7 +75,8 @@ def test_links_lead_somewhere():
         assert (page.parent / target).exists(), (page, target)
         if section:
             headings = re.findall(r"^#+ (.+)", (page.parent / target).read_text(), flags=re.MULTILINE)
-            assert section in [heading.lower().replace(" ", "-") for heading in headings], (page, section)
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert section in anchors, (page, section)
 
 
 def test_the_page_on_matrix_completion(icl):
