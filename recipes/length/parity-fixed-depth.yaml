@@ -15,4 +15,5 @@ trainer: {max_steps: 5900}  # The time that length/parity takes.
 evaluate: {confidence: null, confidence_per_example: null}
 
 expect:
-  - {metric: exact_match, x: 10, at_least: 0, source: measured with a margin}
+  - {metric: exact_match, x: 20, at_least: 0.8, source: measured with a margin}
+  - {metric: exact_match, x: 40, at_most: 0.7, source: measured with a margin}

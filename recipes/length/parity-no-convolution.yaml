@@ -7,4 +7,4 @@ model: {convolution: 0}
 evaluate: {confidence: null, confidence_per_example: null}
 
 expect:
-  - {metric: exact_match, x: 10, at_least: 0, source: measured with a margin}
+  - {metric: exact_match, x: 40, at_most: 0.7, source: measured with a margin}
