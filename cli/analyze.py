@@ -54,7 +54,7 @@ analyze = typer.Typer(
 def _is_run(word: str) -> bool:
     try:
         return RunFolder(word).holds_run
-    except (OSError, RuntimeError):  # Not every argument is a possible path.
+    except (OSError, RuntimeError, UsageError):  # Not every argument is a possible path.
         return False
 
 

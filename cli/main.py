@@ -84,12 +84,13 @@ def plot(
 
 @app.command()
 def recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Print this one.")] = None) -> None:
-    """List the recipes with their cost, or print one."""
+    """List the recipes with their cost and whether pretrained:NAME has their weights, or print one."""
     if name is not None:
         config.read_recipe(name)
         sys.stdout.buffer.write(config.find_recipe(name).read_bytes())
     else:
-        print_table(["recipe", "cost", "description"], (each[:3] for each in icl.list_recipes()))
+        lines = ([*each[:3], "yes" if each.pretrained else ""] for each in icl.list_recipes())
+        print_table(["recipe", "cost", "description", "pretrained"], lines)
 
 
 @app.command(context_settings=_TAKES_SETTINGS)

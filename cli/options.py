@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or pretrained:NAME.")]
 Step = Annotated[int | None, typer.Option(help="Use the checkpoint kept at this step, not the latest.")]
 NewFolder = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder. By default, inside the run.")]
 Allow = Annotated[

@@ -69,7 +69,7 @@ class Spec:
     inputs: Literal["tokens", "vectors"]
     input_size: int
     output_size: int
-    loss: Literal["squared_error", "cross_entropy"] | Loss
+    loss: Literal["squared_error", "absolute_error", "cross_entropy"] | Loss
     max_length: int
     label_size: int = 0
     causal: bool = True

@@ -36,6 +36,11 @@ class SquaredError(Loss):
         return (predictions - targets).square().mean(dim=-1)
 
 
+class AbsoluteError(Loss):
+    def __call__(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        return (predictions - targets).abs().mean(dim=-1)
+
+
 class CrossEntropy(Loss):
     classifies = True
 
@@ -44,7 +49,7 @@ class CrossEntropy(Loss):
         return F.cross_entropy(logits, targets, reduction="none")
 
 
-_SHORT_NAMES = {"squared_error": SquaredError(), "cross_entropy": CrossEntropy()}
+_SHORT_NAMES = {"squared_error": SquaredError(), "absolute_error": AbsoluteError(), "cross_entropy": CrossEntropy()}
 
 
 def as_loss(loss: str | Loss) -> Loss:

@@ -98,7 +98,7 @@ def analyze(
     from icl_lightning.run.stored import load_run
 
     allow = [allow] if isinstance(allow, str) else allow
-    path = None if run is None else Path(run).expanduser() if isinstance(run, str | Path) else run.path
+    path = None if run is None else RunFolder(run).path if isinstance(run, str | Path) else run.path
     function = find_analysis(analysis, path, allow) if isinstance(analysis, str) else analysis
     name = getattr(function, "__name__", "analysis")
     if takes_run(function) != (run is not None):

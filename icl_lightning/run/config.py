@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from icl_lightning.core.errors import UsageError, suggest
 from icl_lightning.core.files import FORMAT, check_format
+from icl_lightning.run.pretrained import pretrained_names
 from icl_lightning.run.yaml_text import MAX_DEPTH, parse_yaml, read_mapping
 
 Config = dict[str, Any]
@@ -68,6 +69,11 @@ class RecipeInfo(NamedTuple):
     cost: str
     description: str
     path: Path
+
+    @property
+    def pretrained(self) -> bool:
+        """Whether `pretrained:NAME` holds its trained weights."""
+        return self.name in pretrained_names()
 
 
 def list_recipes() -> list[RecipeInfo]:

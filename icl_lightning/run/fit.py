@@ -29,6 +29,7 @@ from icl_lightning.run.cost import Stopwatch, training_record
 from icl_lightning.run.evaluate import check_spec, dry_run_training, score
 from icl_lightning.run.folder import RunFolder, versions
 from icl_lightning.run.parser import Allow, Imports
+from icl_lightning.run.pretrained import locate
 from icl_lightning.run.processes import Job, portable, run_jobs
 from icl_lightning.run.ranks import ending_together, starts_processes
 from icl_lightning.run.recipe import Recipe, as_settings, recipe_source, stored_recipe
@@ -76,6 +77,7 @@ def fit(
     resolved = _resolve(recipe, overrides, resume, allow)
     named = resume or out
     folder = RunFolder(named) if named else RunFolder.next_numbered(Path("runs"), resolved.source.name)
+    folder.require_own()
 
     def check_folder(is_first_rank: bool) -> _Progress:
         try:
@@ -103,7 +105,7 @@ def fit(
             trainer = make_trainer()
             check_batch_splits(task.batch_size, trainer.world_size * trainer.accumulate_grad_batches)
         if progress.step is None and (source := resolved.config["init_from"]):
-            path = Path(source).expanduser()
+            path = locate(source)
             initial = read_step(RunFolder(path), None) if path.is_dir() else read_checkpoint(path)
             load_weights(model, initial, trains=True)
 

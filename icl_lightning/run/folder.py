@@ -19,6 +19,7 @@ from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 from icl_lightning.core.errors import UsageError
 from icl_lightning.core.files import FORMAT, check_format, write_atomically
 from icl_lightning.core.results import Row, read_results
+from icl_lightning.run.pretrained import PREFIX, locate, pretrained_name
 from icl_lightning.run.yaml_text import read_mapping
 
 MAX_RECORD_BYTES = 16 * 2**20
@@ -38,7 +39,7 @@ class RunFolder:
     """Paths inside a run. None is stored anywhere, so the folder can move."""
 
     def __init__(self, path: Path | str) -> None:
-        self.path = Path(path).expanduser()
+        self.path = locate(path)
         self.recipe = self.path / "recipe.yaml"
         self.record = self.path / "run.json"
         self.checkpoints = self.path / "checkpoints"
@@ -66,6 +67,18 @@ class RunFolder:
         paths = (parent / (name if number == 1 else f"{name}-{number}") for number in count(1))
         return cls(next(path for path in paths if not os.path.lexists(path)))
 
+    @property
+    def for_outputs(self) -> "RunFolder":
+        """Where this run's later evaluations and figures go: into it or, for a shipped run, under runs/."""
+        name = pretrained_name(self.path)
+        return self if name is None else RunFolder(Path("runs", f"pretrained-{name.replace('/', '-')}"))
+
+    def require_own(self) -> None:
+        """Refuse to write in a shipped run."""
+        if (name := pretrained_name(self.path)) is not None:
+            advice = f"Choose another folder. To train on from its weights, give --init_from={PREFIX}{name}."
+            raise UsageError(f"{PREFIX}{name} is part of the package, and cannot be changed. {advice}")
+
     def inside(self, path: Path) -> Path:
         """A path to write at, unless a link takes it out of this folder, which may have come from someone else."""
         if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.path)):
@@ -83,6 +96,7 @@ class RunFolder:
 
     def require_unused(self, advice: str = "Choose another folder.") -> None:
         """Refuse a folder in which a new run would overwrite something."""
+        self.require_own()
         for path in (self.recipe, self.results, self.checkpoints, self.tensorboard, self.figures):
             if path.exists():
                 what = "a run" if self.holds_run else path.name
@@ -93,6 +107,7 @@ class RunFolder:
     @contextmanager
     def lock(self, wait: bool = False) -> Iterator[None]:
         """Be the only writer. The lock does not outlast its holder."""
+        self.require_own()
         # A file that is written whole replaces a link. Only folders, and files that are opened in place, follow one.
         logs = [self.tensorboard, self.path / "lightning_logs"]
         locks = [self.path / ".lock", self.path / ".lease"]

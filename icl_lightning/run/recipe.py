@@ -267,6 +267,8 @@ def recipe_source(recipe: str | Path | Mapping[str, Any]) -> RecipeSource:
     if not isinstance(recipe, Mapping):
         return read_recipe(recipe)
     parent = read_recipe(recipe.get("extends", []))
+    for _, layer in parent.layers:
+        layer.pop("cost", None)  # As when a file extends it.
     return parent.override(as_settings({key: value for key, value in recipe.items() if key != "extends"}))
 
 

@@ -10,6 +10,7 @@ from icl_lightning.core.errors import UsageError, suggest
 from icl_lightning.core.files import write_atomically
 from icl_lightning.core.results import MODEL, LabelledRow, Row, format_results, read_results
 from icl_lightning.run.folder import RunFolder, versions
+from icl_lightning.run.pretrained import pretrained_name
 from icl_lightning.run.summary import Summary
 from icl_lightning.run.yaml_text import format_yaml
 
@@ -181,7 +182,8 @@ def record(
 
     `figures` replace the usual ones. `recipe` is stored beside the rows, and `entries` go into `run.json`.
     """
-    parent = Path("runs") if run is None or out else RunFolder(run).inside(RunFolder(run).evaluations)
+    owner = None if run is None or out else RunFolder(run).for_outputs
+    parent = owner.inside(owner.evaluations) if owner else Path("runs")
     folder = RunFolder(out) if out else RunFolder.create_numbered(parent, name)
     folder.require_unused()
     with folder.lock():
@@ -218,7 +220,7 @@ def plot(*paths: Path | str, out: Path | str | None = None, labels: Sequence[str
     if not paths:
         raise UsageError("Name a folder to draw.")
     folders = [RunFolder(path) for path in paths]
-    names = [folder.path.resolve().name for folder in folders]
+    names = [pretrained_name(folder.path) or folder.path.resolve().name for folder in folders]
     if len(set(names)) < len(names):
         names = [str(folder.path) for folder in folders]
     if labels:
@@ -236,10 +238,12 @@ def plot(*paths: Path | str, out: Path | str | None = None, labels: Sequence[str
     if len(axes) > 1:
         raise UsageError(f"These results have different axes ({' and '.join(axes)}), so they cannot share a figure.")
     if out is None and len(folders) == 1:
-        out = folders[0].inside(folders[0].figures)
+        owner = folders[0].for_outputs
+        out = owner.inside(owner.figures)
     elif out is None:
         out = RunFolder.create_numbered(Path("runs"), "comparison").path
     elif existing := next((file for file in sorted(Path(out).glob("*-*.p[nd][gf]"))), None):
         raise UsageError(f"{out} already holds figures, such as {existing.name}. Choose another folder.")
+    RunFolder(out).require_own()
     ranges = {folder.trained_to() for folder in folders}
     return save_figures(table, axes[0], Path(out), ranges.pop() if len(ranges) == 1 else None)

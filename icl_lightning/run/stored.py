@@ -19,6 +19,7 @@ from icl_lightning.run.config import Overrides, merge
 from icl_lightning.run.evaluate import Setup, default_device, dry_run, score, setups
 from icl_lightning.run.folder import RunFolder, Scalar
 from icl_lightning.run.parser import Allow
+from icl_lightning.run.pretrained import PREFIX, pretrained_name
 from icl_lightning.run.recipe import Recipe, as_settings, stored_recipe
 from icl_lightning.run.results import Results, Verdict, html_table, judge, record
 
@@ -110,7 +111,8 @@ class Run:
         return str(self._folder.path)
 
     def __repr__(self) -> str:
-        return f"Run('{self.path}', {type(self.model).__name__} on {type(self.task).__name__}, step {self.step})"
+        place = PREFIX + name if (name := pretrained_name(self._folder.path)) else self.path
+        return f"Run('{place}', {type(self.model).__name__} on {type(self.task).__name__}, step {self.step})"
 
     def _repr_html_(self) -> str:
         return html_table(repr(self), [({}, row) for row in self.results])
@@ -119,7 +121,7 @@ class Run:
 def load_run(
     path: Path | str, *, step: int | None = None, allow: Allow = (), overrides: Overrides | None = None
 ) -> Run:
-    """Open a run folder, at its latest checkpoint or at a kept `step`.
+    """Open a run folder, or `pretrained:NAME`, at its latest checkpoint or at a kept `step`.
 
     It imports no module of the run's own unless `allow` names it. `overrides` give back what has no plain form.
     """
@@ -213,6 +215,7 @@ def export_predictions(
 def _deliver(lines: Iterator[str], out: Path | str | None) -> Iterator[str]:
     if out is None:
         return lines
+    RunFolder(out).require_own()
     if Path(out).exists():
         raise UsageError(f"{out} exists already. Choose another file.")
     write_atomically(Path(out), (line.encode() for line in lines))

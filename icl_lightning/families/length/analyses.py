@@ -1,8 +1,10 @@
 """The analyses of length generalization. Each public function here is a command of `icl analyze`."""
 
+from typing import cast
+
 import torch
 
-from icl_lightning import ConfidenceHalting, FixedHalting, LoopedModel, Report, Run, TextTable, UsageError, check_range
+from icl_lightning import ConfidenceHalting, FixedHalting, LoopedModel, Report, Run, TextTable, TrainableHalting, UsageError, check_range
 from icl_lightning.families.length.task import LengthTask
 
 MAX_LOOPS = 10_000
@@ -31,7 +33,11 @@ def trace(run: Run, query: str, *, loops: int | None = None) -> Report:
         answers.append(task.decode(state.outputs[state.answer].argmax(dim=-1)))
         doubts.append(float(confidence.doubt(state)))
     right, surest, lines = task.decode(batch.targets[batch.scored]), 1 + doubts.index(min(doubts)), []
+    trained = cast(LoopedModel, run.model)  # The standard evaluation may have swapped the oracle in.
+    learned = isinstance(trained.halting, TrainableHalting)
+    own = trained.loop(batch.inputs).run(trained.halting).loops if learned else None
     for loop, (answer, doubt) in enumerate(zip(answers, doubts, strict=True), start=1):
-        notes = {"right": answer == right, "oracle stop": batch.loops == loop, "surest": loop == surest}
+        stops = {"oracle stop": batch.loops, "own stop": own, "surest": surest}
+        notes = {"right": answer == right, **{name: stop == loop for name, stop in stops.items()}}
         lines.append([str(loop), answer, f"{doubt:.2g}", ", ".join(note for note, holds in notes.items() if holds)])
     return Report(printed=[TextTable(["loop", "answer", "doubt", ""], lines, f"The right answer is {right}")])

@@ -7,14 +7,14 @@ Position k holds a new point and the label of the point before, so it has seen k
     targets  y_1       y_2         y_3
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange, repeat
 from torch import Tensor
 
-from icl_lightning import Batch, Score, Spec, Task, UsageError, check_range, generator
+from icl_lightning import Batch, Loss, Score, Spec, Task, UsageError, check_range, generator
 from icl_lightning.families.regression.functions import FunctionClass, LinearFunctions
 from icl_lightning.families.regression.inputs import GaussianInputs, InputDistribution, QueryShift
 
@@ -41,6 +41,7 @@ class FunctionTask(Task):
         prompt_pool: Train on only so many prompts.
         score_from: Score only predictions that have seen at least this many examples.
         score_every: From there on, score only every so many. Slow solvers fit only what is scored.
+        loss: What training minimises, unless the functions are classifiers. The metric is always the squared error.
     """
 
     axis = "in-context examples"
@@ -60,6 +61,7 @@ class FunctionTask(Task):
         prompt_pool: int | None = None,
         score_from: int = 0,
         score_every: int = 1,
+        loss: Literal["squared_error", "absolute_error"] | Loss = "squared_error",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -80,7 +82,7 @@ class FunctionTask(Task):
         self.dims, self.points, self.functions, self.inputs, self.queries = dims, points, functions, inputs, queries
         self.noise, self.input_scale, self.weight_scale = noise, input_scale, weight_scale
         self.function_pool, self.prompt_pool = function_pool, prompt_pool
-        self.score_from, self.score_every = score_from, score_every
+        self.score_from, self.score_every, self.loss = score_from, score_every, loss
         self._pools: dict[tuple[str, int, torch.device], tuple[Tensor, ...]] = {}
 
     @property
@@ -90,7 +92,7 @@ class FunctionTask(Task):
             input_size=self.dims + 1,
             label_size=1,
             output_size=2 if self.functions.classifies else 1,
-            loss="cross_entropy" if self.functions.classifies else "squared_error",
+            loss="cross_entropy" if self.functions.classifies else self.loss,
             max_length=self.points,
         )
 
