@@ -12,8 +12,10 @@ import torch
 from einops import rearrange, reduce
 from torch import Tensor, nn
 
-from icl_lightning import Batch, CausalMask, LinearAttention, MixerShape, Model, SoftmaxAttention, Spec, UsageError
+from icl_lightning import (Batch, CausalMask, DeltaRule, LinearAttention, MixerShape, Model, SoftmaxAttention, Spec, UsageError)
 from icl_lightning.nn import MLP, Block, ReadIn, Stack, check_size
+
+_MIXERS = {"softmax": SoftmaxAttention(), "linear": LinearAttention(), "delta": DeltaRule()}
 
 
 class FeatureTransformer(Model):
@@ -23,7 +25,7 @@ class FeatureTransformer(Model):
         layers: Number of blocks.
         width: Size of the state of one point's coordinate.
         heads: Attention heads in a block. They divide the width.
-        mixer: Attention with a softmax, or without.
+        mixer: Attention with a softmax or without, or the delta rule.
         mlp_ratio: The gated MLP's hidden size over the width.
         init_std: The scale of the blocks' first weights.
         soft_signs: Whether the read-in also sees `tanh(s x)`, with a slope s that it learns.
@@ -36,7 +38,7 @@ class FeatureTransformer(Model):
         layers: int = 4,
         width: int = 16,
         heads: int = 2,
-        mixer: Literal["softmax", "linear"] = "linear",
+        mixer: Literal["softmax", "linear", "delta"] = "linear",
         mlp_ratio: int = 1,
         init_std: float = 0.1,
         soft_signs: bool = False,
@@ -46,12 +48,12 @@ class FeatureTransformer(Model):
         check_size(layers, width, heads, mlp_ratio, init_std)
         if spec.inputs != "vectors" or spec.label_size != 1:
             raise UsageError("FeatureTransformer needs a task of points with one label each.")
-        if mixer not in ("softmax", "linear"):
-            raise UsageError(f"mixer must be softmax or linear, but is '{mixer}'.")
+        if mixer not in _MIXERS:
+            raise UsageError(f"mixer must be softmax, linear or delta, but is '{mixer}'.")
 
         def block() -> Block:
             shape = MixerShape(width=width, heads=heads, length=spec.max_length, gated=True)
-            attention = (LinearAttention() if mixer == "linear" else SoftmaxAttention()).build(shape)
+            attention = _MIXERS[mixer].build(shape)
             return Block(width, _AddMean(width), attention, MLP(width, mlp_ratio * width, True, True), "soft")
 
         self.read_in = ReadIn(replace(spec, input_size=2), width, "paired", soft_signs)

@@ -1,0 +1,119 @@
+"""Draw the figures of the docs again.
+
+    scripts/run python scripts/redraw.py                # Those that need no training, in a few minutes.
+    scripts/run python scripts/redraw.py sparse card    # These.
+    scripts/run python scripts/redraw.py --everything   # All, which trains for hours.
+
+Training is kept under runs/redraw, so a second call continues the first.
+"""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import icl_lightning as icl
+
+ROOT = Path(__file__).resolve().parent.parent
+RUNS = Path("runs/redraw")
+
+Draw = Callable[[Path], object]
+"""Draws into a folder that does not exist yet."""
+
+
+def trained(recipe: str, seed: int = 0) -> Path | str:
+    """The shipped run, if there is one."""
+    if seed == 0 and any(each.name == recipe and each.pretrained for each in icl.list_recipes()):
+        return f"pretrained:{recipe}"
+    return icl.fit(recipe, {"seed": seed}, resume=RUNS / recipe / f"seed-{seed}").path
+
+
+def results(recipe: str) -> Draw:
+    return lambda out: icl.plot(trained(recipe), out=out)
+
+
+def analysis(name: str, recipe: str | None = None) -> Draw:
+    return lambda out: icl.analyze(name, recipe and trained(recipe), out=out)
+
+
+def sweep(recipe: str, grid: dict[str, list[Any]], settings: dict[str, Any] | None = None) -> Draw:
+    return lambda out: icl.plot(icl.sweep(recipe, grid, settings, out=RUNS / f"{recipe}-sweep").path, out=out)
+
+
+def command(*arguments: str) -> Draw:
+    def draw(out: Path) -> None:
+        out.mkdir()
+        subprocess.run([sys.executable, *arguments], cwd=out, check=True, stdout=subprocess.DEVNULL)
+
+    return draw
+
+
+def lengths(out: Path) -> None:
+    seeds = {"parity": range(3), "copy": range(1, 4), "addition": range(5)}
+    runs = [(task, trained(f"length/{task}", seed)) for task, each in seeds.items() for seed in each]
+    icl.plot(*(run for _, run in runs), labels=[task for task, _ in runs], out=out)
+
+
+def card(out: Path) -> None:
+    shutil.copytree(icl.compare(["softmax", "linear", "delta", "lstm"], seeds=3, out=RUNS / "card").path / "figures", out)
+
+
+# For each figure of the docs: how it is drawn, and what it is called there.
+QUICK: dict[str, tuple[Draw, str]] = {
+    "linear": (results("regression/linear"), "standard-error"),
+    "ray": (analysis("ray", "regression/linear"), "prediction-panels"),
+    "shifts": (results("regression/linear-d20"), "error-panels"),
+    "algorithm": (analysis("algorithm", "regression/linear-d20"), "distance-panels"),
+    **{
+        f"algebra-{name}": (analysis(name, "algebra/groups"), name)
+        for name in ("phases", "coverage", "copying", "identity", "closure")
+    },
+    "completion-weights": (analysis("extract", "completion/centralized"), "weights"),
+    "eagle-sweeps": (analysis("eagle"), "sweeps"),
+    "eagle-convergence": (analysis("eagle"), "convergence"),
+    "induction": (analysis("induction", "induction/recall"), "induction"),
+    "punchcard": (command("-m", "icl_lightning.cli", "compute", "hello", "--figure=a.png", "--figure-step=8"), "a"),
+    "computer-errors": (command(str(ROOT / "benchmarks/computer_errors.py"), "."), "computer-errors"),
+}
+_CAPACITY = {"model.layers": [2, 5], "data.dims": [5, 10]}, {"data.points": 21, "data.batch_size": 32}
+TRAINED: dict[str, tuple[Draw, str]] = {
+    "sparse": (results("regression/sparse"), "standard-error"),
+    "tree": (results("regression/tree"), "baselines-error"),
+    "relu": (results("regression/relu"), "error-panels"),
+    "noisy": (results("regression/noisy"), "standard-error"),
+    "noiseless": (results("regression/noiseless"), "error-panels"),
+    "pool": (sweep("regression/pool", {"data.function_pool": [4, 32, 256, 4096]}), "standard-error"),
+    "capacity": (sweep("regression/linear-attention-d5", *_CAPACITY), "standard-error"),
+    "curriculum": (sweep("regression/curriculum", {"data.curriculum.start.dims": [3, 20]}), "standard-error"),
+    "lengths": (lengths, "learned-exact_match"),
+    "loops-exact_match": (analysis("loops", "length/copy-hold"), "loops-exact_match"),
+    "computer-sgd": (results("computer/sgd"), "standard-error"),
+    "card": (card, "card"),
+}
+
+
+def main(
+    names: Annotated[list[str] | None, typer.Argument()] = None,
+    everything: bool = False,
+    out: Path = ROOT / "docs/figures",
+) -> None:
+    """Replace figures in `out`."""
+    figures = QUICK | TRAINED
+    if unknown := [name for name in names or [] if name not in figures]:
+        raise SystemExit(f"There is no figure '{unknown[0]}'. {icl.suggest(unknown[0], figures)}")
+    out.mkdir(parents=True, exist_ok=True)
+    for name in names or (figures if everything else QUICK):
+        draw, drawn_as = figures[name]
+        with tempfile.TemporaryDirectory() as scratch:
+            draw(Path(scratch, "new"))
+            (drawn,) = Path(scratch).rglob(f"{drawn_as}.png")
+            print(f"Drew {shutil.copyfile(drawn, out / f'{name}.png')}")
+
+
+if __name__ == "__main__":
+    typer.run(main)
