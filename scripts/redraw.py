@@ -60,7 +60,9 @@ def lengths(out: Path) -> None:
 
 
 def card(out: Path) -> None:
-    shutil.copytree(icl.compare(["softmax", "linear", "delta", "lstm"], seeds=3, out=RUNS / "card").path / "figures", out)
+    shutil.copytree(
+        icl.compare(["softmax", "linear", "delta", "lstm"], seeds=3, out=RUNS / "card").path / "figures", out
+    )
 
 
 # For each figure of the docs: how it is drawn, and what it is called there.

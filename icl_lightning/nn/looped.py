@@ -36,8 +36,6 @@ class LoopedModel(SequenceModel):
         gradient_window: Backpropagate through only so many last loops. By default, through all.
         loss_window: The loss is the mean over so many last loops.
         hold: Train on so many further loops too, with the loss on each, so that the model keeps its answer.
-        state_noise: Before each loop in training, add Gaussian noise of this standard deviation to the state. The model
-            learns to clean it up, and so its own errors do not build up over many loops.
         checkpointing: Recompute each loop in the backward pass, so that only the states between loops are kept.
     """
 
@@ -51,7 +49,6 @@ class LoopedModel(SequenceModel):
         gradient_window: int | None = None,
         loss_window: int = 1,
         hold: int = 0,
-        state_noise: float = 0.0,
         checkpointing: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -60,14 +57,12 @@ class LoopedModel(SequenceModel):
             check_range("gradient_window", gradient_window, 1)
         check_range("loss_window", loss_window, 1, gradient_window or float("inf"))
         check_range("hold", hold, 0, MAX_TRAINING_LOOPS)
-        check_range("state_noise", state_noise, 0)
         if isinstance(halting, TrainableHalting):
             halting = deepcopy(halting) if halting.built else halting  # Another model has the first one's weights.
             halting.build(self.read_out.in_features)
             halting.built = True
         self.loops, self.halting, self.injection, self.checkpointing = loops, halting, injection, checkpointing
         self.gradient_window, self.loss_window, self.hold = gradient_window, loss_window, hold
-        self.state_noise = state_noise
         # A halting rule would have to stop a prompt and its queries together, so each position gets its own pass.
         self.reads_queries = False
         self._in_training_step = False
@@ -178,8 +173,6 @@ class LoopedModel(SequenceModel):
                 if running > len(hidden):
                     hidden = torch.cat([hidden, start[len(hidden) : running]])
                 inputs = embedded[:running] if running < len(embedded) else embedded
-                if self.state_noise:
-                    hidden = hidden.add(torch.randn_like(hidden), alpha=self.state_noise)
                 hidden = self._step(hidden, inputs, None if present is None else present[:running])
             states += [hidden] if left <= kept else []
         return states

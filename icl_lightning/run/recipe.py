@@ -92,7 +92,7 @@ class RecipeKeys:
         seed: Seeds the first weights and the training stream.
         data: The task.
         model: The model.
-        init_from: A run folder or a checkpoint whose weights training starts from.
+        init_from: A run folder, a checkpoint or `pretrained:NAME`, whose weights training starts from.
         compile: Whether to use `torch.compile`. With `auto`, only runs that are long enough to repay it do.
         checkpoints: When to save.
         evaluate: Evaluations by name. Null removes an inherited one.

@@ -4,8 +4,8 @@ cost: 4 minutes on 2 cores
 
 data: {curriculum: {every: 200}}
 
-trainer: {max_steps: 5200}  # The time that length/multiplication takes.
+trainer: {max_steps: 5200}
 
 expect:
-  - {metric: exact_match, x: 11, at_least: 0.9, source: measured with a margin}
+  - {metric: exact_match, x: 11, at_least: 0.95, source: a fair baseline has learned its training range}
   - {metric: exact_match, x: 20, at_most: 0.4, source: measured with a margin}

@@ -5,5 +5,5 @@ cost: 3 minutes on 2 cores
 data: {format: full_output}
 
 expect:
-  - {metric: exact_match, x: 20, at_least: 0.8, source: measured with a margin}
+  - {metric: exact_match, x: 20, at_least: 0.95, source: a fair baseline has learned its training range}
   - {metric: exact_match, x: 40, at_most: 0.7, source: measured with a margin}

@@ -6,8 +6,8 @@ data: {curriculum: {every: 80}}
 
 model: {layers: 1, loops: {loops: 10}, halting: {loops: 10}}
 
-trainer: {max_steps: 2800}  # The time that length/parity takes.
+trainer: {max_steps: 2800}
 
 expect:
-  - {metric: exact_match, x: 20, at_least: 0.8, source: measured with a margin}
+  - {metric: exact_match, x: 20, at_least: 0.95, source: a fair baseline has learned its training range}
   - {metric: exact_match, x: 40, at_most: 0.9, source: measured with a margin}

@@ -1,18 +1,15 @@
-extends: length/parity
+extends: [length/parity, length/variants/no-convolution]
 description: The paper's kind of model, with no convolution and no positions, learns parity on 20 bits and solves 30
 cost: 4 minutes on one core
 
 data: {curriculum: {every: 80}}
 
-model: {convolution: 0, width: 64, heads: 16, loops: {extra: 0}, halting: icl_lightning.OracleHalting}
+model: {width: 64, heads: 16}
 
 trainer: {max_steps: 2200}
 
 evaluate:
   standard: {examples: 1024, data: {test_lengths: [10, 20, 30, 40]}}
-  learned: null
-  confidence: null
-  confidence_per_example: null
 
 expect:
   - {metric: exact_match, x: 30, at_least: 0.9, source: this project's target}

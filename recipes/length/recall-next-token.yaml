@@ -4,8 +4,8 @@ cost: 1 minute on 2 cores
 
 data: {curriculum: {every: 70}}
 
-trainer: {max_steps: 1100}  # The time that length/recall takes.
+trainer: {max_steps: 1100}
 
 expect:
-  - {metric: exact_match, x: 10, at_least: 0.9, source: measured with a margin}
+  - {metric: exact_match, x: 10, at_least: 0.95, source: a fair baseline has learned its training range}
   - {metric: exact_match, x: 40, at_least: 0.9, source: measured with a margin}

@@ -1,10 +1,10 @@
 extends: length/unique-set
 description: Unique set at the paper's training length, 19 symbols
-cost: 13 minutes on one core
+cost: 20 minutes on one core
 
-data: {length: 19}
+data: {length: 19, curriculum: {every: 150}}
 
-trainer: {max_steps: 3400}
+trainer: {max_steps: 5200}
 
 evaluate:
   standard:

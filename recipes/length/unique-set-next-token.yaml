@@ -4,8 +4,8 @@ cost: 5 minutes on 2 cores
 
 data: {curriculum: {every: 400}}
 
-trainer: {max_steps: 8000}  # The time that length/unique-set takes.
+trainer: {max_steps: 8000}
 
 expect:
-  - {metric: exact_match, x: 10, at_least: 0.8, source: measured with a margin}
+  - {metric: exact_match, x: 10, at_least: 0.95, source: a fair baseline has learned its training range}
   - {metric: exact_match, x: 20, at_most: 0.2, source: measured with a margin}

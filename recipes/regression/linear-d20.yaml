@@ -1,21 +1,27 @@
-extends: regression/linear-attention-d10
-description: The paper's task (d = 20) on a CPU, with gated linear attention, which diverges under shifts
-cost: 20 minutes on 2 cores
+extends: regression/linear-d10
+description: The paper's task (d = 20) on a CPU, with the delta rule, which holds under the paper's shifts
+cost: 10 minutes on one core
 
 data:
-  init_args: {dims: 20, points: 41}
+  init_args: {dims: 20, points: 41, loss: absolute_error}
 
 model:
   init_args:
-    layers: 12
+    layers: 10
     width: 64
+    norm: none
     optimizer:
-      init_args: {lr: 0.005, weight_decay: 0.02}
+      init_args: {lr: 0.005}
 
 trainer:
-  max_steps: 18_000
+  max_steps: 6000
   val_check_interval: 1000
-  precision: 32-true  # The bounds below were measured in float32, and are near bfloat16's rounding.
 
 expect:
-  - {metric: error, x: 40, at_most: 0.02, source: this project's target}
+  - {metric: error, x: 40, at_most: 0.001, source: "this project's target; published: 0.0006"}
+  - {metric: error, x: 20, at_most: 0.08, source: "this project's target; published: 0.02"}
+  - {evaluation: skewed, metric: error, x: 40, at_most: 0.05, source: this project's target}
+  - {evaluation: subspace, metric: error, x: 40, at_most: 0.005, source: this project's target}
+  - {evaluation: orthant, metric: error, x: 40, at_most: 0.05, source: "this project's target; published: 0.004"}
+  - {evaluation: inputs_third, metric: error, x: 40, at_most: 0.3, source: published}
+  - {evaluation: inputs_thrice, metric: error, x: 40, at_most: 0.58, source: published}

@@ -19,6 +19,7 @@ MODELS = {
     "gates": lambda: icl.Transformer(TASK.spec, layers=1, width=8, heads=2, gated_mlp=True, soft_signs=True),
     "convolution": lambda: icl.Transformer(TASK.spec, layers=1, width=8, heads=2, convolution=3),
     "features": lambda: icl.FeatureTransformer(TASK.spec, layers=2, width=8),
+    "delta features": lambda: icl.FeatureTransformer(TASK.spec, layers=2, width=8, mixer="delta"),
     "softmax features": lambda: icl.FeatureTransformer(TASK.spec, layers=2, width=8, mixer="softmax"),
 }
 

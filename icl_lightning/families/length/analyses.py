@@ -4,7 +4,17 @@ from typing import cast
 
 import torch
 
-from icl_lightning import ConfidenceHalting, FixedHalting, LoopedModel, Report, Run, TextTable, TrainableHalting, UsageError, check_range
+from icl_lightning import (
+    ConfidenceHalting,
+    FixedHalting,
+    LoopedModel,
+    Report,
+    Run,
+    TextTable,
+    TrainableHalting,
+    UsageError,
+    check_range,
+)
 from icl_lightning.families.length.task import LengthTask
 
 MAX_LOOPS = 10_000

@@ -12,7 +12,17 @@ import torch
 from einops import rearrange, reduce
 from torch import Tensor, nn
 
-from icl_lightning import (Batch, CausalMask, DeltaRule, LinearAttention, MixerShape, Model, SoftmaxAttention, Spec, UsageError)
+from icl_lightning import (
+    Batch,
+    CausalMask,
+    DeltaRule,
+    LinearAttention,
+    MixerShape,
+    Model,
+    SoftmaxAttention,
+    Spec,
+    UsageError,
+)
 from icl_lightning.nn import MLP, Block, ReadIn, Stack, check_size
 
 _MIXERS = {"softmax": SoftmaxAttention(), "linear": LinearAttention(), "delta": DeltaRule()}

@@ -164,3 +164,12 @@ def test_shifted_queries_equal_a_pass_on_each_shortened_prompt(shift, settings, 
 def test_settings_that_cannot_work_are_refused(build, cause):
     with pytest.raises(icl.UsageError, match=cause):
         build()
+
+
+def test_the_absolute_error_changes_what_is_minimised_and_not_what_is_reported():
+    plain, task = icl.FunctionTask(), icl.FunctionTask(loss="absolute_error")
+    batch = task.batch("train", 0)
+    off_by_three = batch.targets - 3
+    assert icl.Transformer(task.spec).loss(off_by_three, batch) == pytest.approx(3)
+    assert icl.Transformer(plain.spec).loss(off_by_three, batch) == pytest.approx(9)
+    assert_close(task.score(off_by_three, batch), plain.score(off_by_three, batch))

@@ -1,0 +1,15 @@
+extends: [length/copy, length/variants/no-convolution]
+description: The paper's kind of model, with no convolution and no positions, learns to copy 19 bits and copies 30
+cost: 5 minutes on one core
+
+data: {curriculum: {every: 80}}
+
+model: {layers: 2, width: 32, optimizer: {weight_decay: 0.1}}
+
+trainer: {max_steps: 2600}
+
+evaluate:
+  standard: {examples: 1024, data: {test_lengths: [10, 19, 30, 40]}}
+
+expect:
+  - {metric: exact_match, x: 30, at_least: 0.9, source: this project's target}
