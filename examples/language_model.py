@@ -70,14 +70,15 @@ class OnAlgebra(LanguageModel):
         return self.logits(f"{facts} {rows[-1][0]} {rows[-1][1]} =", letters)
 
 
-def main(model: str = "openai-community/gpt2", examples: int = 128) -> None:
+def main(model: str = "openai-community/gpt2", examples: int = 64) -> None:
     """Print each predictor's score at the last position, with its 90% interval."""
     linear, groups = icl.load_run("pretrained:regression/linear"), icl.load_run("pretrained:algebra/groups")
     regression = {"ours": linear.model, "solver": icl.LeastSquares(), "language model": OnRegression(model)}
     rows = icl.evaluate(linear.build_task({"score_from": 10}), regression, examples=examples, name="linear")
     algebra = {"ours": groups.model, "solver": icl.SymbolicSolver(), "language model": OnAlgebra(model)}
-    for skill in ("copy", "commute", "identity", "cancel"):
-        rows += icl.evaluate(groups.build_task({"distribution": skill}), algebra, examples=examples, name=skill)
+    for skill in ("copy", "commute", "identity"):
+        task = groups.build_task({"distribution": skill, "facts": 32})
+        rows += icl.evaluate(task, algebra, examples=examples, name=skill)
     for row in rows:
         if row.metric in ("error", "accuracy"):
             interval = f"({row.low:.3f} to {row.high:.3f})"

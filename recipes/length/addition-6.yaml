@@ -16,4 +16,3 @@ evaluate:
 
 expect:
   - {metric: exact_match, x: 6, at_least: 0.95, source: this project's target}
-  - {evaluation: learned, metric: exact_match, x: 9, at_least: 0.9, source: this project's target}

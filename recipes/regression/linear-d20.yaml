@@ -1,15 +1,16 @@
 extends: regression/linear-d10
 description: The paper's task (d = 20) on a CPU, with the delta rule, which holds under the paper's shifts
-cost: 10 minutes on one core
+cost: 11 minutes on one core
 
 data:
+  # Given the examples, a label is Gaussian, so both losses have the same best answer. This one also minds small errors.
   init_args: {dims: 20, points: 41, loss: absolute_error}
 
 model:
   init_args:
     layers: 10
     width: 64
-    norm: none
+    norm: none  # The delta rule is stable without one, and then the inputs' scale hardly matters.
     optimizer:
       init_args: {lr: 0.005}
 
