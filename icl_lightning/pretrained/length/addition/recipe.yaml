@@ -1,0 +1,167 @@
+format: 1
+description: One looped block learns to add numbers of 19 bits, and adds 40 with no loop count given
+cost: 8 minutes on one core
+seed: 0
+data:
+  class_path: icl_lightning.AdditionTask
+  init_args:
+    length: 19
+    test_lengths: null
+    format: full_output
+    pauses: 0
+    lengths_per_batch: 4
+    batch_size: 32
+    curriculum:
+      class_path: icl_lightning.RampCurriculum
+      init_args:
+        start:
+          length: 2
+        increment:
+          length: 1
+        every: 70
+    eval_seed: 0
+    validation_examples: 128
+model:
+  class_path: icl_lightning.LoopedTransformer
+  init_args:
+    loops:
+      class_path: icl_lightning.TaskLoops
+      init_args:
+        extra: 0
+        astray: 0.0
+    halting:
+      class_path: icl_lightning.LearnedHalting
+      init_args:
+        weight: 0.3
+        cap: null
+        cap_per_position: 2.0
+    injection: false
+    gradient_window: null
+    loss_window: 1
+    hold: 0
+    checkpointing: false
+    layers: 1
+    width: 64
+    heads: 4
+    mixer: softmax
+    gated: false
+    convolution: 2
+    mlp_ratio: 2
+    gated_mlp: true
+    norm: layer
+    final_norm: true
+    bias: false
+    init_std: 0.08
+    mask:
+      class_path: icl_lightning.CausalMask
+    positions:
+      class_path: icl_lightning.NoPositions
+      init_args: {}
+    tokens: plain
+    soft_signs: false
+    optimizer:
+      class_path: icl_lightning.Muon
+      init_args:
+        lr: 0.01
+        momentum: 0.95
+        weight_decay: 0.1
+        adam_lr: 0.005
+        betas:
+        - 0.9
+        - 0.99
+    schedule:
+      class_path: icl_lightning.RateSchedule
+      init_args:
+        warmup_steps: 20
+        decay: linear
+        decay_share: 1.0
+init_from: null
+compile: false
+trainer:
+  max_steps: 2000
+  gradient_clip_val: 1.0
+  precision: 32-true
+checkpoints:
+  every: 500
+  keep_every: 0
+  keep_per_decade: 0
+evaluate:
+  learned:
+    examples: 768
+    solvers: {}
+    data:
+      test_lengths:
+      - 10
+      - 19
+      - 30
+      - 40
+      - 60
+      - 100
+    model: {}
+    shifts: []
+    track: []
+  standard:
+    examples: 1536
+    solvers: {}
+    data:
+      test_lengths:
+      - 5
+      - 10
+      - 15
+      - 19
+      - 25
+      - 30
+    model:
+      halting: icl_lightning.OracleHalting
+    shifts: []
+    track: []
+  confidence:
+    examples: 768
+    solvers: {}
+    data:
+      test_lengths:
+      - 5
+      - 10
+      - 15
+      - 19
+      - 25
+      - 30
+    model:
+      halting: icl_lightning.ConfidenceHalting
+    shifts: []
+    track: []
+  confidence_per_example:
+    examples: 768
+    solvers: {}
+    data:
+      test_lengths:
+      - 5
+      - 10
+      - 15
+      - 19
+      - 25
+      - 30
+    model:
+      halting:
+        class_path: icl_lightning.ConfidenceHalting
+        init_args:
+          per: example
+    shifts: []
+    track: []
+expect:
+- metric: exact_match
+  evaluation: standard
+  predictor: model
+  x: 19
+  relative_to: null
+  at_least: 0.9
+  at_most: null
+  source: this project's target
+- metric: exact_match
+  evaluation: learned
+  predictor: model
+  x: 40
+  relative_to: null
+  at_least: 0.9
+  at_most: null
+  source: this project's target
