@@ -7,6 +7,7 @@ A prompt is written out as text, and the language model continues it. It is not 
 """
 
 from abc import abstractmethod
+from collections.abc import Callable
 from itertools import pairwise
 from string import ascii_lowercase
 
@@ -73,12 +74,13 @@ class OnAlgebra(LanguageModel):
 def main(model: str = "openai-community/gpt2", examples: int = 64) -> None:
     """Print each predictor's score at the last position, with its 90% interval."""
     linear, groups = icl.load_run("pretrained:regression/linear"), icl.load_run("pretrained:algebra/groups")
-    regression = {"ours": linear.model, "solver": icl.LeastSquares(), "language model": OnRegression(model)}
-    rows = icl.evaluate(linear.build_task({"score_from": 10}), regression, examples=examples, name="linear")
-    algebra = {"ours": groups.model, "solver": icl.SymbolicSolver(), "language model": OnAlgebra(model)}
+    predictors: dict[str, Callable[[icl.Batch], Tensor]]
+    predictors = {"ours": linear.model, "solver": icl.LeastSquares(), "language model": OnRegression(model)}
+    rows = icl.evaluate(linear.build_task({"score_from": 10}), predictors, examples=examples, name="linear")
+    predictors = {"ours": groups.model, "solver": icl.SymbolicSolver(), "language model": OnAlgebra(model)}
     for skill in ("copy", "commute", "identity"):
         task = groups.build_task({"distribution": skill, "facts": 32})
-        rows += icl.evaluate(task, algebra, examples=examples, name=skill)
+        rows += icl.evaluate(task, predictors, examples=examples, name=skill)
     for row in rows:
         if row.metric in ("error", "accuracy"):
             interval = f"({row.low:.3f} to {row.high:.3f})"

@@ -44,8 +44,8 @@ def test_it_meets_its_recipes_bounds_on_fresh_examples(name):
         setup = run.setup(evaluation)
         if isinstance(setup.task, LengthTask):  # Only the claimed lengths, to be quick.
             setup.task.test_lengths = [each.x for each in expected]
-        # Squared errors have long tails, so they need more examples than accuracies do.
-        examples = 128 if setup.task.spec.classifies else 512
+        # Squared errors have long tails, and an accuracy near chance is noisy, so they need more examples.
+        examples = 128 if all(each.at_least and each.at_least >= 0.9 for each in expected) else 512
         rows = evaluate(setup.task, {"model": setup.model}, examples=examples, name=evaluation)
         assert setup.task.eval_seed == 2718
         assert [verdict for verdict in judge(expected, rows) if not verdict.holds] == []
@@ -141,7 +141,7 @@ def test_the_tutorial_shows_what_it_says():
     notebook = nbformat.read(ROOT / "docs/tutorial.ipynb", as_version=4)
     checks = """
 assert max(errors.values()) < 0.05
-assert checked[head] < 0.5 < sorted(checked)[1]
+assert checked[head] == min(checked) < 0.3 and max(checked) > 0.9
 assert answer == f"{first + second:025b}#"
 assert mine.verdicts[0].measured < 0.3  # One gradient step has 0.56.
 """
