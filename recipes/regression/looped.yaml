@@ -2,6 +2,8 @@ extends: regression/linear
 description: One looped layer does the quickstart's job with under a quarter of its parameters
 cost: 1 minute on 2 cores
 
+data: {loss: absolute_error}  # It minds small errors, which further loops would enlarge.
+
 model:
   class_path: icl_lightning.LoopedTransformer
   init_args:
