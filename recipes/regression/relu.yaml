@@ -9,14 +9,15 @@ model:
   init_args:
     layers: 6
     width: 64
+    mixer: softmax  # Linear attention and the delta rule learn little more than the function's linear part.
     mlp_ratio: 1
     gated_mlp: true
     positions: icl_lightning.NoPositions
     optimizer:
-      init_args: {lr: 0.004, adam_lr: 0.002}
+      init_args: {lr: 0.01, adam_lr: 0.002}
 
 trainer:
-  max_steps: 6000
+  max_steps: 5000
   val_check_interval: 1000
 
 evaluate:

@@ -1,6 +1,6 @@
 extends: regression/linear
 description: Sparse linear functions (d = 20), from half as many examples as dimensions
-cost: 2 minutes on 2 cores
+cost: 12 minutes on one core
 
 data:
   init_args: {dims: 20, points: 21, batch_size: 16, functions: icl_lightning.SparseLinearFunctions}
@@ -8,13 +8,18 @@ data:
 model:
   class_path: icl_lightning.FeatureTransformer
   init_args:
-    layers: 6
+    layers: 8
+    heads: 4
+    mixer: delta
     optimizer:
       class_path: icl_lightning.Muon
       init_args: {lr: 0.02, adam_lr: 0.01}
 
+compile: true  # Most of a narrow model's time is outside its matrix products.
+
 trainer:
-  max_steps: 2500
+  max_steps: 8000
+  val_check_interval: 1000
   precision: 32-true  # At this width bfloat16 is slower.
 
 evaluate:
