@@ -1,6 +1,6 @@
 extends: regression/linear
 description: Sparse linear functions (d = 20), from half as many examples as dimensions
-cost: 12 minutes on one core
+cost: 18 minutes on one core
 
 data:
   init_args: {dims: 20, points: 21, batch_size: 16, functions: icl_lightning.SparseLinearFunctions}
@@ -8,7 +8,7 @@ data:
 model:
   class_path: icl_lightning.FeatureTransformer
   init_args:
-    layers: 8
+    layers: 12
     heads: 4
     mixer: delta
     optimizer:
@@ -18,7 +18,7 @@ model:
 compile: true  # Most of a narrow model's time is outside its matrix products.
 
 trainer:
-  max_steps: 8000
+  max_steps: 9000
   val_check_interval: 1000
   precision: 32-true  # At this width bfloat16 is slower.
 
