@@ -72,6 +72,11 @@ def prefer_later(state: LoopState) -> Tensor:
     return torch.full((len(state.inputs),), -state.loop, dtype=torch.float64, device=state.inputs.device)
 
 
+def at_positions(tokens: Tensor, state: LoopState) -> Tensor:
+    """From (example, token, ...) to (example, position, ...). They differ when labels have tokens of their own."""
+    return tokens[:, :: (tokens.shape[1] - 1) // max(state.answer.shape[1] - 1, 1) or 1]
+
+
 class OracleHalting(HaltingRule):
     """Stop at the loop count that the task says each example needs. No other rule of ours reads that count."""
 
@@ -134,15 +139,27 @@ class ConvergenceHalting(HaltingRule):
 
     Args:
         tolerance: The largest change that counts as none, relative to the token's norm.
+        watch: All tokens, or only those that the answer is read from, since training does not ask the rest to settle.
     """
 
-    def __init__(self, *, tolerance: float = 1e-2, cap: int | None = None, cap_per_position: float = 1.5) -> None:
+    def __init__(
+        self,
+        *,
+        tolerance: float = 1e-2,
+        watch: Literal["all", "answer"] = "all",
+        cap: int | None = None,
+        cap_per_position: float = 1.5,
+    ) -> None:
         super().__init__(cap=cap, cap_per_position=cap_per_position)
         check_range("tolerance", tolerance, 0)
-        self.tolerance = tolerance
+        if watch not in ("all", "answer"):
+            raise UsageError(f"watch must be all or answer, but is '{watch}'.")
+        self.tolerance, self.watch = tolerance, watch
 
     def doubt(self, state: LoopState) -> Tensor:
         settled = (state.hidden - state.previous).norm(dim=-1) <= self.tolerance * state.hidden.norm(dim=-1)
+        if self.watch == "answer":
+            settled = at_positions(settled, state) | ~state.answer
         # Padding comes last, and is one token a position. With more tokens than positions there is none.
         if settled.shape == state.present.shape:
             settled |= ~state.present

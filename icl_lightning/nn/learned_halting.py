@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icl_lightning.core.errors import UsageError, check_range
-from icl_lightning.nn.halting import HaltingRule, LoopState, prefer_later
+from icl_lightning.nn.halting import HaltingRule, LoopState, at_positions, prefer_later
 
 
 class Trajectory(NamedTuple):
@@ -49,9 +49,8 @@ class TrainableHalting(HaltingRule, nn.Module):
         """The rule's training loss for each example (example,)."""
 
     def doubt(self, state: LoopState) -> Tensor:
-        stride = (state.hidden.shape[1] - 1) // max(state.answer.shape[1] - 1, 1) or 1
         with torch.autocast(state.hidden.device.type, enabled=False):
-            stops = self(state.hidden[:, ::stride], state.answer) > 0
+            stops = self(at_positions(state.hidden, state), state.answer) > 0
         return prefer_later(state).masked_fill(stops, -torch.inf)
 
 

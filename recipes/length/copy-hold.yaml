@@ -1,12 +1,12 @@
 extends: length/copy
-description: Trained on further loops too, the copying model holds its answer, and stops when its state settles
-cost: 3 minutes on one core
+description: Trained on further loops too, the copying model holds its answer, and stops when that settles
+cost: 2 minutes on one core
 
 model:
   hold: 6
   optimizer: {weight_decay: 0.1}  # Without it, the state settles too slowly.
-  # While the model works, a loop moves some token by more than its norm. After that, by less and less.
-  halting: {class_path: icl_lightning.ConvergenceHalting, init_args: {tolerance: 0.3}}
+  # While the model works, a loop moves some token of the answer by more than its norm. After that, by far less.
+  halting: {class_path: icl_lightning.ConvergenceHalting, init_args: {tolerance: 0.6, watch: answer}}
 
 trainer: {max_steps: 1000}
 

@@ -2,7 +2,7 @@ extends: [length/copy, length/variants/no-convolution]
 description: The paper's kind of model, with no convolution and no positions, learns to copy 19 bits and copies 30
 cost: 5 minutes on one core
 
-data: {curriculum: {every: 40}}
+data: {curriculum: {every: 70}}
 
 model:
   layers: 2
@@ -10,9 +10,9 @@ model:
   heads: 8
   norm: rms
   gated_mlp: true
-  optimizer: {lr: 0.02, adam_lr: 0.01, weight_decay: 0.1}  # Without the decay, it fails from 25 bits.
+  optimizer: {weight_decay: 0.2}  # Without the decay, it fails from 25 bits.
 
-trainer: {max_steps: 2200}
+trainer: {max_steps: 2400}
 
 evaluate:
   standard: {examples: 1024, data: {test_lengths: [10, 19, 30, 40]}}

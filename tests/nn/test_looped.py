@@ -110,6 +110,18 @@ def test_convergence_ties_and_caps_on_a_loop_with_a_closed_form():
     assert loop.run(icl.ConfidenceHalting(cap=9)).loops.tolist() == [1] * 4
 
 
+@pytest.mark.parametrize("tokens", [[1e9, 8], [1e9, 1e9, 8]], ids=["plain", "interleaved"])
+def test_convergence_can_watch_the_answer_alone(tokens):
+    start, present = 1 + torch.tensor(tokens).reshape(1, -1, 1), torch.ones(1, 2, dtype=torch.bool)
+    loop = Loop(
+        lambda hidden, _: (1 + hidden) / 2, torch.zeros_like, start, present, present, torch.tensor([[0, 1]]) > 0
+    )
+    stops = [int(loop.run(icl.ConvergenceHalting(watch=watch, cap=20)).loops) for watch in ("all", "answer")]
+    assert stops == [20, 10]
+    with pytest.raises(icl.UsageError, match="all or answer"):
+        icl.ConvergenceHalting(watch="query")
+
+
 def test_schedules_give_their_counts_as_functions_of_the_step():
     assert [icl.RampedLoops(3, 8, every=10).counts(BATCH, step) for step in (0, 9, 10, 25, 99)] == [3, 3, 5, 7, 8]
     drawn = [[icl.RandomLoops(2, 4).counts(BATCH, step) for step in range(40)] for _ in range(2)]
