@@ -1,6 +1,6 @@
 extends: [length/binary-sum, length/variants/next-token]
 description: "Baseline: next-token prediction on binary sum"
-cost: 3 minutes on 2 cores
+cost: 3 minutes on one core
 
 data: {curriculum: {every: 130}}
 

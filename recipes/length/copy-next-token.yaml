@@ -1,6 +1,6 @@
 extends: [length/copy, length/variants/next-token]
 description: "Baseline: next-token prediction on copy"
-cost: 2 minutes on 2 cores
+cost: 2 minutes on one core
 
 data: {curriculum: {every: 70}}
 

@@ -1,6 +1,6 @@
 extends: length/parity-next-token-pauses
 description: "Baseline: the whole answer at once after 10 pauses, without a loop"
-cost: 3 minutes on 2 cores
+cost: 3 minutes on one core
 
 data: {format: full_output, curriculum: {every: 180}}
 

@@ -1,6 +1,6 @@
 extends: [length/parity, length/variants/next-token]
 description: "Baseline: next-token prediction on parity"
-cost: 3 minutes on 2 cores
+cost: 4 minutes on one core
 
 data: {curriculum: {every: 240}}
 

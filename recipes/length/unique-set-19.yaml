@@ -1,6 +1,6 @@
 extends: length/unique-set
 description: Unique set at the paper's training length, 19 symbols
-cost: 20 minutes on one core
+cost: 16 minutes on one core
 
 data: {length: 19, curriculum: {every: 150}}
 

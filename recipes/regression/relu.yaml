@@ -1,6 +1,6 @@
 extends: regression/linear-attention-d10
 description: Two-layer ReLU networks (d = 20), beside a network trained on each prompt
-cost: 5 minutes on 2 cores
+cost: 5 minutes on one core
 
 data:
   init_args: {dims: 20, points: 101, batch_size: 8, functions: icl_lightning.ReluNetworks}

@@ -27,4 +27,5 @@ evaluate:
     solvers: {lasso: icl_lightning.Lasso, nearest_neighbours: null}
 
 expect:
+  - {metric: error, x: 10, at_most: 0.09, source: published}
   - {metric: error, x: 10, relative_to: least_squares, at_most: 0.5, source: this project's target}
