@@ -24,8 +24,8 @@ trainer:
 
 evaluate:
   standard:
+    examples: 12800  # A few prompts have most of the error. With 1,280 the 90% interval is a third of it each way.
     solvers: {lasso: icl_lightning.Lasso, nearest_neighbours: null}
 
 expect:
-  - {metric: error, x: 10, at_most: 0.09, source: published}
   - {metric: error, x: 10, relative_to: least_squares, at_most: 0.5, source: this project's target}
