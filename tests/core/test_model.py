@@ -42,7 +42,7 @@ def test_a_task_brings_its_own_loss_and_reports_it():
     assert task.spec == task.spec
 
 
-@pytest.mark.parametrize("loss", ["absolute_error", "Cross_Entropy", F.l1_loss, AbsoluteError, None])
+@pytest.mark.parametrize("loss", ["huber", "Cross_Entropy", F.l1_loss, AbsoluteError, None])
 def test_an_unknown_loss_is_refused_when_the_model_is_built(loss):
     with pytest.raises(icl.UsageError, match="Unknown loss"):
         icl.Transformer(replace(TASK.spec, loss=loss))
