@@ -1,6 +1,6 @@
 extends: regression/linear
 description: Least squares at d = 10 with softmax attention, the paper's architecture, under the paper's shifts
-cost: 3 minutes on one core
+cost: 2 minutes on one core
 
 data: {dims: 10, points: 21, batch_size: 32, loss: absolute_error}
 
