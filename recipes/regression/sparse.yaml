@@ -1,6 +1,6 @@
 extends: regression/linear
 description: Sparse linear functions (d = 20), from half as many examples as dimensions
-cost: 18 minutes on one core
+cost: 9 minutes on one core
 
 data:
   init_args: {dims: 20, points: 21, batch_size: 16, functions: icl_lightning.SparseLinearFunctions}
@@ -8,18 +8,19 @@ data:
 model:
   class_path: icl_lightning.FeatureTransformer
   init_args:
-    layers: 12
+    layers: 8
     heads: 4
     mixer: delta
+    init_std: 0.25  # Larger first weights and a lower rate save over half of the steps.
     optimizer:
       class_path: icl_lightning.Muon
-      init_args: {lr: 0.02, adam_lr: 0.01}
+      init_args: {lr: 0.01, adam_lr: 0.01}
 
 compile: true  # Most of a narrow model's time is outside its matrix products.
 
 trainer:
-  max_steps: 9000
-  val_check_interval: 1000
+  max_steps: 4000
+  val_check_interval: 2000
   precision: 32-true  # At this width bfloat16 is slower.
 
 evaluate:
@@ -28,4 +29,5 @@ evaluate:
     solvers: {lasso: icl_lightning.Lasso, nearest_neighbours: null}
 
 expect:
+  - {metric: error, x: 10, at_most: 0.09, source: "published: Garg et al. 2022"}
   - {metric: error, x: 10, relative_to: least_squares, at_most: 0.5, source: this project's target}
