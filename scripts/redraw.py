@@ -85,7 +85,7 @@ QUICK: dict[str, tuple[Draw, str]] = {
 _CAPACITY = {"model.layers": [2, 5], "data.dims": [5, 10]}, {"data.points": 21, "data.batch_size": 32}
 TRAINED: dict[str, tuple[Draw, str]] = {
     "sparse": (results("regression/sparse"), "standard-error"),
-    "tree": (results("regression/tree"), "baselines-error"),
+    "tree": (results("regression/tree-d20"), "baselines-error"),
     "relu": (results("regression/relu"), "error-panels"),
     "noisy": (results("regression/noisy"), "standard-error"),
     "noiseless": (results("regression/noiseless"), "error-panels"),

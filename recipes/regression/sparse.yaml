@@ -12,6 +12,7 @@ model:
     heads: 4
     mixer: delta
     init_std: 0.25  # Larger first weights and a lower rate save over half of the steps.
+    mimetic_init: true
     optimizer:
       class_path: icl_lightning.Muon
       init_args: {lr: 0.01, adam_lr: 0.01}
@@ -19,7 +20,7 @@ model:
 compile: true  # Most of a narrow model's time is outside its matrix products.
 
 trainer:
-  max_steps: 4000
+  max_steps: 6000
   val_check_interval: 2000
   precision: 32-true  # At this width bfloat16 is slower.
 

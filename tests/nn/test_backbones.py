@@ -21,6 +21,7 @@ MODELS = {
     "features": lambda: icl.FeatureTransformer(TASK.spec, layers=2, width=8),
     "delta features": lambda: icl.FeatureTransformer(TASK.spec, layers=2, width=8, mixer="delta"),
     "softmax features": lambda: icl.FeatureTransformer(TASK.spec, layers=2, width=8, mixer="softmax"),
+    "label waves": lambda: icl.FeatureTransformer(TASK.spec, layers=2, width=8, label_frequencies=3, mimetic_init=True),
 }
 
 
@@ -67,8 +68,35 @@ def test_steep_soft_signs_are_signs():
     assert_close(read_in(inputs), read_in.linear(torch.cat([inputs, inputs.sign()], dim=-1)))
 
 
-@pytest.mark.parametrize("name", ["features", "softmax features"])
+@pytest.mark.parametrize("name", ["features", "softmax features", "label waves"])
 def test_renaming_the_coordinates_changes_no_prediction_of_the_feature_transformer(name):
     model, batch = MODELS[name](), TASK.batch("test", 0)
     assert_close(model(batch._replace(inputs=batch.inputs[..., [2, 0, 1, 3]])), model(batch))
     assert not torch.allclose(model(batch._replace(inputs=batch.inputs[..., [3, 1, 2, 0]])), model(batch))
+
+
+def test_the_waves_of_two_labels_overlap_by_the_dirichlet_kernel_of_their_difference(rng):
+    waves = icl.FeatureTransformer(TASK.spec, width=16, label_frequencies=8).label_waves.double()
+    waves.linear.weight.data = torch.eye(16).double()
+    first, second = torch.randn(2, 50, 1, generator=rng).double()
+    gap = (first - second).squeeze(-1)
+    assert_close((waves(first) * waves(second)).sum(dim=-1), (17 * gap).sin() / gap.sin() / 2 - 0.5)
+
+
+def test_mimetic_keys_start_as_the_queries_and_then_learn_apart(rng):
+    model = MODELS["label waves"]()
+    hidden = torch.randn(2, 5, 3, 8, generator=rng)
+
+    def alike():
+        return [torch.allclose(*block.attention.split_heads(hidden)[:2]) for block in model.backbone.blocks]
+
+    assert alike() == [True, True]
+    model(TASK.batch("test", 0)).square().mean().backward()
+    torch.optim.Adam(model.parameters(), lr=0.1).step()
+    assert alike() == [False, False]
+
+
+@pytest.mark.parametrize("frequencies", [-1, 10**9])
+def test_an_impossible_number_of_label_frequencies_is_refused(frequencies):
+    with pytest.raises(icl.UsageError, match="label_frequencies"):
+        icl.FeatureTransformer(TASK.spec, label_frequencies=frequencies)

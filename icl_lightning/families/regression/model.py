@@ -22,10 +22,12 @@ from icl_lightning import (
     SoftmaxAttention,
     Spec,
     UsageError,
+    check_range,
 )
 from icl_lightning.nn import MLP, Block, ReadIn, Stack, check_size
 
 _MIXERS = {"softmax": SoftmaxAttention(), "linear": LinearAttention(), "delta": DeltaRule()}
+_MAX_FREQUENCIES = 1024
 
 
 class FeatureTransformer(Model):
@@ -39,6 +41,10 @@ class FeatureTransformer(Model):
         mlp_ratio: The gated MLP's hidden size over the width.
         init_std: The scale of the blocks' first weights.
         soft_signs: Whether the read-in also sees `tanh(s x)`, with a slope s that it learns.
+        label_frequencies: The read-in also sees the sine and cosine of 2 y, 4 y, 6 y and so on, for so many
+            frequencies. Their dot product is large only between equal labels, such as those of a tree's leaf.
+        mimetic_init: Whether the keys' weights start equal to the queries' (after Trockman and Kolter, 2023), so
+            that a point attends to those like it from the first step.
     """
 
     def __init__(
@@ -52,10 +58,13 @@ class FeatureTransformer(Model):
         mlp_ratio: int = 1,
         init_std: float = 0.1,
         soft_signs: bool = False,
+        label_frequencies: int = 0,
+        mimetic_init: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(spec, **kwargs)
         check_size(layers, width, heads, mlp_ratio, init_std)
+        check_range("label_frequencies", label_frequencies, 0, _MAX_FREQUENCIES)
         if spec.inputs != "vectors" or spec.label_size != 1:
             raise UsageError("FeatureTransformer needs a task of points with one label each.")
         if mixer not in _MIXERS:
@@ -70,6 +79,11 @@ class FeatureTransformer(Model):
         self.backbone = Stack(nn.Identity(), [block() for _ in range(layers)], nn.Identity(), CausalMask())
         self.read_out = nn.Linear(width, spec.output_size)
         self.backbone.initialise(init_std)
+        self.label_waves = _Waves(label_frequencies, width) if label_frequencies else None
+        if mimetic_init:
+            for layer in self.backbone.blocks:
+                query, key, _ = layer.get_parameter("attention.query_key_value.weight").detach().chunk(3)
+                key.copy_(query)
 
     def forward(self, batch: Batch) -> Tensor:
         xs, previous_ys = batch.inputs[..., :-1], batch.inputs[..., -1:]
@@ -78,9 +92,21 @@ class FeatureTransformer(Model):
             hidden = rearrange(
                 self.read_in(cells), "(prompt dim) point width -> prompt point dim width", prompt=len(xs)
             )
+            if self.label_waves is not None:
+                hidden = hidden + rearrange(self.label_waves(previous_ys), "prompt point width -> prompt point 1 width")
         hidden = self.backbone(hidden.contiguous())
         with torch.autocast(xs.device.type, enabled=False):
             return self.read_out(hidden.sum(dim=2) / xs.shape[-1] ** 0.5)
+
+
+class _Waves(nn.Module):
+    def __init__(self, frequencies: int, width: int) -> None:
+        super().__init__()
+        self.frequencies, self.linear = frequencies, nn.Linear(2 * frequencies, width, bias=False)
+
+    def forward(self, labels: Tensor) -> Tensor:
+        angles = 2 * labels * torch.arange(1, self.frequencies + 1, device=labels.device)
+        return self.linear(torch.cat([angles.sin(), angles.cos()], dim=-1))
 
 
 class _AddMean(nn.Module):
