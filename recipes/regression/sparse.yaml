@@ -1,6 +1,6 @@
 extends: regression/linear
 description: Sparse linear functions (d = 20), from half as many examples as dimensions
-cost: 9 minutes on one core
+cost: 8 minutes on one core
 
 data:
   init_args: {dims: 20, points: 21, batch_size: 16, functions: icl_lightning.SparseLinearFunctions}
