@@ -1,6 +1,6 @@
 extends: regression/tree
 description: Decision trees of depth 4 at the paper's d = 20, with weights shared over the coordinates
-cost: 8 minutes on one core
+cost: 5 minutes on one core
 
 data:
   init_args: {dims: 20, batch_size: 4}
