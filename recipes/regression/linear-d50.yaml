@@ -1,6 +1,6 @@
 extends: regression/linear-d20
 description: The paper's largest task (d = 50), with the delta rule
-cost: 26 minutes on one core
+cost: 29 minutes on one core
 
 data:
   init_args:
