@@ -21,5 +21,6 @@ evaluate:
     solvers: {least_squares: icl_lightning.LeastSquares}
 
 expect:
+  - {metric: error, x: 20, at_most: 0.01, source: this project's target}
   - {evaluation: loud_noise, metric: error, x: 10, at_least: 1.5, source: a peak; predicting zero scores 1.4}
   - {evaluation: loud_noise, metric: error, x: 20, at_most: 1, source: and past it}

@@ -242,6 +242,14 @@ expect:
   at_most: null
   source: 'this project''s target; published: 0.97'
 - metric: accuracy
+  evaluation: associate
+  predictor: model
+  x: 64
+  relative_to: null
+  at_least: 0.6
+  at_most: null
+  source: this project's target
+- metric: accuracy
   evaluation: associate_paper
   predictor: model
   x: 50
