@@ -14,7 +14,7 @@ model:
     mixer: softmax
     init_std: 0.15
     soft_signs: true
-    # With both of these, an example attends to the others in its leaf from the start. Neither is enough alone.
+    # So that an example can attend to the others in its leaf from the start. In short runs neither works alone.
     label_frequencies: 8
     mimetic_init: true
     optimizer:

@@ -42,7 +42,7 @@ class FeatureTransformer(Model):
         init_std: The scale of the blocks' first weights.
         soft_signs: Whether the read-in also sees `tanh(s x)`, with a slope s that it learns.
         label_frequencies: The read-in also sees the sine and cosine of 2 y, 4 y, 6 y and so on, for so many
-            frequencies. Their dot product is large only between equal labels, such as those of a tree's leaf.
+            frequencies. Their dot product peaks where labels are equal, as in a tree's leaf, and has a period of pi.
         mimetic_init: Whether the keys' weights start equal to the queries' (after Trockman and Kolter, 2023), so
             that a point attends to those like it from the first step.
     """
