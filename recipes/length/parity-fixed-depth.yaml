@@ -1,6 +1,6 @@
 extends: length/parity-next-token
 description: "Baseline: the whole answer at once, without a loop"
-cost: 3 minutes on 2 cores
+cost: 4 minutes on one core
 
 data: {format: full_output}
 

@@ -2,7 +2,7 @@ extends: length/parity-next-token
 description: "Baseline: next-token prediction with 10 loops of one block"
 cost: 3 minutes on 2 cores
 
-data: {curriculum: {every: 80}}
+data: {batch_size: 32, curriculum: {every: 80}}
 
 model: {layers: 1, loops: {loops: 10}, halting: {loops: 10}}
 

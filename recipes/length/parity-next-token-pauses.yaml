@@ -2,7 +2,7 @@ extends: length/parity-next-token
 description: "Baseline: next-token prediction after 10 pauses"
 cost: 3 minutes on 2 cores
 
-data: {pauses: 10, curriculum: {every: 120}}
+data: {pauses: 10, batch_size: 32, curriculum: {every: 120}}
 
 trainer: {max_steps: 4400}
 

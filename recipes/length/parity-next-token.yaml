@@ -2,7 +2,8 @@ extends: [length/parity, length/variants/next-token]
 description: "Baseline: next-token prediction on parity"
 cost: 4 minutes on one core
 
-data: {curriculum: {every: 240}}
+# The last errors are on rows with many ones. Those are rare, so it needs many rows of the full length.
+data: {batch_size: 64, curriculum: {every: 80}}
 
 trainer: {max_steps: 9000}
 

@@ -1,6 +1,9 @@
 extends: regression/linear-attention-d10
 description: Trained without noise (d = 10), the model peaks near k = d under loud test noise
-cost: 2 minutes on 2 cores
+cost: 3 minutes on one core
+
+data:
+  init_args: {loss: absolute_error}  # With the squared error, some seeds diverge on rare prompts.
 
 model:
   init_args:
