@@ -1,10 +1,10 @@
 extends: [length/recall, length/variants/next-token]
 description: "Baseline: next-token prediction on recall"
-cost: 1 minute on 2 cores
+cost: 1 minute on one core
 
 data: {curriculum: {every: 70}}
 
-trainer: {max_steps: 1100}
+trainer: {max_steps: 2200}
 
 expect:
   - {metric: exact_match, x: 10, at_least: 0.95, source: a fair baseline has learned its training range}
