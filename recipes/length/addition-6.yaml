@@ -1,6 +1,6 @@
 extends: length/addition
 description: The adder, trained on only 6 bits, which its next-token baseline can learn too
-cost: 2 minutes on one core
+cost: 1 minute on one core
 
 data: {length: 6, curriculum: {every: 100}}
 

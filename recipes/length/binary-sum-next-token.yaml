@@ -1,10 +1,12 @@
 extends: [length/binary-sum, length/variants/next-token]
 description: "Baseline: next-token prediction on binary sum"
-cost: 3 minutes on one core
+cost: 5 minutes on one core
 
-data: {curriculum: {every: 130}}
+data: {batch_size: 64, curriculum: {every: 70}}  # As for parity, it needs many rows of the full length.
 
-trainer: {max_steps: 6500}
+model: {optimizer: {lr: 0.006}}
+
+trainer: {max_steps: 9000}
 
 expect:
   - {metric: exact_match, x: 19, at_least: 0.95, source: a fair baseline has learned its training range}

@@ -1,6 +1,6 @@
 extends: [length/multiplication, length/variants/next-token]
 description: "Baseline: next-token prediction on multiplication"
-cost: 4 minutes on 2 cores
+cost: 3 minutes on one core
 
 data: {curriculum: {every: 200}}
 

@@ -1,6 +1,6 @@
 extends: length/parity-next-token
 description: "Baseline: next-token prediction with 10 loops of one block"
-cost: 3 minutes on 2 cores
+cost: 2 minutes on one core
 
 data: {batch_size: 32, curriculum: {every: 80}}
 

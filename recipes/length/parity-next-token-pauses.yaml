@@ -1,6 +1,6 @@
 extends: length/parity-next-token
 description: "Baseline: next-token prediction after 10 pauses"
-cost: 3 minutes on 2 cores
+cost: 2 minutes on one core
 
 data: {pauses: 10, batch_size: 32, curriculum: {every: 120}}
 

@@ -1,6 +1,6 @@
 extends: length/parity
 description: Associative recall, the control that needs no loop
-cost: 1 minute on 2 cores
+cost: 1 minute on one core
 
 data:
   class_path: icl_lightning.RecallTask

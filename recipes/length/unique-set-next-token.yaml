@@ -1,6 +1,6 @@
 extends: [length/unique-set, length/variants/next-token]
 description: "Baseline: next-token prediction on unique set"
-cost: 5 minutes on 2 cores
+cost: 4 minutes on one core
 
 data: {curriculum: {every: 400}}
 

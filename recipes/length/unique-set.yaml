@@ -1,6 +1,6 @@
 extends: length/parity
 description: Two looped blocks drop the repeats among 10 symbols
-cost: 5 minutes on one core
+cost: 3 minutes on one core
 
 data:
   class_path: icl_lightning.UniqueSetTask
