@@ -1,6 +1,6 @@
 extends: algebra/groups
 description: Two blocks, looped three times, on the same groups and for the same training time
-cost: 15 minutes on one core with bfloat16
+cost: 15 minutes on one core with bfloat16, 25 without
 
 model:
   class_path: icl_lightning.LoopedTransformer
