@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_weights
+from helpers import assert_same_weights, run_of
 
-from icl_lightning import AlgebraTask, load_run
+from icl_lightning import AlgebraTask, NoPositions, Transformer, load_run
 from icl_lightning.core.results import Row, read_results
-from icl_lightning.families.algebra.analyses import _pairs
+from icl_lightning.families.algebra.analyses import _pairs, copying
 from icl_lightning.interpret.analyses import _onset
 from icl_lightning.run.single.fit import fit
 
@@ -89,6 +89,37 @@ def test_the_trained_models_best_head_copies_better_than_a_random_one(icl, run):
     assert "head " in icl("analyze", "copying", run, "--examples=64", "--out=found").out
     best, random = (results("found")["copy", f"{name} heads", "indirect_effect", 1] for name in ("best", "random"))
     assert best > 2 * random > 0
+
+
+def planted(task):
+    """Head 1.2 copies the answer of `x y`, and head 1.0 that of `y x`. Without a match, each rests on the first token."""
+    settings = {"layers": 2, "width": 160, "heads": 4, "mlp_ratio": 0, "norm": "none", "positions": NoPositions()}
+    model, eye = Transformer(task.spec, **settings).requires_grad_(False), torch.eye(16)
+    for parameter in model.parameters():
+        parameter.zero_()
+    x, y, last_z, last_x, last_y, logits = (slice(16 * part, 16 * (part + 1)) for part in range(6))
+    model.read_in.linear.weight[:80], model.read_out.weight[:, logits] = torch.eye(80), eye
+    attention = model.backbone.blocks[1].attention
+    for head, asked in [(2, (x, y)), (0, (y, x))]:
+        query, key, value = attention.query_key_value.weight.view(3, 4, 40, 160)[:, head]
+        query[x, asked[0]] = query[y, asked[1]] = 400 * eye
+        key[x, last_x] = key[y, last_y] = value[x, last_z] = eye
+        query[32, x], key[32, last_z] = 400, -1.5  # So half a match loses to the token that holds no fact.
+        attention.out.weight[logits, 40 * head : 40 * head + 16] = (40 if head == 2 else 20) * eye  # Copying wins.
+    return model
+
+
+def test_the_copying_analysis_finds_a_planted_circuit_and_nothing_else():
+    task = AlgebraTask(facts=40)
+    found = {row[:4]: row.value for row in copying(run_of(planted(task), task), examples=64).rows}
+    whole = pytest.approx(15 / 16, abs=1e-4)  # From a guess among 16 symbols to certainty.
+    for name, head in [("copy", "head 1.2"), ("commute", "head 1.0")]:
+        assert found[name, head, "head_effect", None] == found[name, "best heads", "indirect_effect", 1] == whole
+        assert found[name, "best heads", "accuracy", 0] == 1 and found[name, "best heads", "accuracy", 2] < 0.2
+        assert found[name, "random heads", "indirect_effect", 1] == 0
+        idle = [key for key in found if key[0] == name and key[2] == "head_effect" and key[1][5:] not in ("1.0", "1.2")]
+        assert [found[key] for key in idle] == [0] * 6
+    assert found["commute", "head 1.2", "head_effect", None] == pytest.approx(0, abs=1e-6)
 
 
 def analysed(icl, run, name, *options):
