@@ -11,6 +11,7 @@ place of I on the columns of A. The published rule has T = S.
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -106,7 +107,7 @@ def extract_rule(model: Model, task: Task, *, examples: int = 1024) -> Extractio
 
     trained, bases = effective_weights(model)
     sparse = _sparsified(model, trained)
-    quantized = [Products(_k_means(query_key, [0.5]), _k_means(value, [0.0, 1.0])) for query_key, value in sparse]
+    quantized = [Products(_quantized(query_key, 1), _quantized(value, 2)) for query_key, value in sparse]
     stages = {"trained": trained, "sparse": sparse, "quantized": quantized}
     errors = {name: error(map(_out_of_basis, weights, bases)) for name, weights in stages.items()}
 
@@ -215,7 +216,14 @@ def _sparsified(model: CompletionTransformer, weights: list[Products]) -> list[P
     ]
 
 
-def _k_means(matrices: Tensor, quantiles: list[float]) -> Tensor:
+def _quantized(matrices: Tensor, values: int) -> Tensor:
+    """With 0 and so many other values in each head. From one start alone, a stray entry could take a centre."""
+    tries = torch.stack([_k_means(matrices, starts) for starts in combinations((0.0, 0.5, 1.0), values)])
+    best = reduce((tries - matrices).square(), "start head row column -> start head", "sum").argmin(dim=0)
+    return tries[best, torch.arange(len(matrices), device=best.device)]
+
+
+def _k_means(matrices: Tensor, quantiles: tuple[float, ...]) -> Tensor:
     """Each head's entries, moved to their centres. One is held at 0; the rest start at quantiles of what is not 0."""
     entries = rearrange(matrices, "head row column -> head (row column) 1")
     starts = entries.where(entries != 0, torch.nan).nanquantile(torch.tensor(quantiles).to(entries), dim=1)

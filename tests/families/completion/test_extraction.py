@@ -50,6 +50,14 @@ def test_extraction_finds_nothing_in_random_weights_or_with_the_wrong_sign(regim
     assert not extract_rule(CompletionTransformer(TASK.spec, init_std=0, **regime), TASK, examples=16).found
 
 
+def test_a_stray_weight_of_the_other_sign_does_not_hide_a_small_step():
+    model = CompletionTransformer.from_rule(TASK.spec, TASK.batch("test", 0), eta=0.1, gamma=1)
+    projection = model.layers[1].projection.data
+    projection[0, 1] = -projection[0, 0] / 2
+    found = extract_rule(model, TASK, examples=128)
+    assert found.found and found.matches == pytest.approx([1] * 4)
+
+
 def test_extraction_tells_a_layer_that_changes_other_columns_than_it_attends_on():
     model, batch, columns = CompletionTransformer(TASK.spec, sketch=4), TASK.batch("test", 0), torch.eye(18)
     sketches = [Sketches(columns[:, start : start + 4], columns[:, start + 3 : start + 7]) for start in (0, 3, 6, 9)]
