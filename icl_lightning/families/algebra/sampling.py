@@ -68,6 +68,14 @@ def draw_worlds(
     return rearrange(products, "example (x y) -> example x y", x=symbols).where(together, UNKNOWN)
 
 
+def few_cells(worlds: Tensor, most: int, rng: torch.Generator) -> Tensor:
+    """The worlds with only so many cells, chosen at random, and the others unknown."""
+    if most >= worlds.shape[-1] ** 2:
+        return worlds
+    chosen = torch.zeros_like(_filled(worlds)).scatter(1, _each_once_first(_filled(worlds), most, rng), True)
+    return worlds.where(chosen.view_as(worlds), UNKNOWN)
+
+
 def _uniform(worlds: Tensor, facts: int, rng: torch.Generator) -> Tensor:
     """Any cells, with replacement."""
     return _draw(_filled(worlds), facts, rng)

@@ -16,7 +16,7 @@ from icl_lightning import Batch, Score, Spec, Task, UsageError, check_range, sug
 from icl_lightning.families.algebra.cayley import read_table
 from icl_lightning.families.algebra.facts import FactLayout, Format, read_facts
 from icl_lightning.families.algebra.mechanisms import MECHANISMS, UNKNOWN, credit
-from icl_lightning.families.algebra.sampling import DISTRIBUTIONS, Catalogue, draw_worlds
+from icl_lightning.families.algebra.sampling import DISTRIBUTIONS, Catalogue, draw_worlds, few_cells
 from icl_lightning.families.algebra.structures import MAX_ORDER, named_tables
 
 MAX_FACTS = 2000
@@ -116,7 +116,7 @@ class AlgebraTask(Task):
 
     @property
     def difficulty(self) -> dict[str, int]:
-        return {"facts": self.facts, "order": self.symbols}
+        return {"facts": self.facts, "order": self.symbols, "cells": self.symbols**2}
 
     def sample(self, count: int, rng: torch.Generator, stage: dict[str, int]) -> Batch:
         return self.rows(*self.draw(count, rng, stage, self.distribution), self.distribution)
@@ -139,10 +139,13 @@ class AlgebraTask(Task):
     ) -> tuple[Tensor, Tensor]:
         """Facts (example, fact, xyz), and the worlds (example, x, y) in which they are true."""
         mix = 0.0 if distribution in _UNMIXED else self.mix
+        most_cells = stage.get("cells", self.symbols**2)
+        if most_cells < self.symbols**2 and distribution not in _ALL_SCORED:
+            raise UsageError(f"A curriculum cannot lower cells under distribution {distribution}, which chooses them.")
 
         def propose(count: int) -> tuple[Tensor, Tensor]:
             worlds = draw_worlds(self._catalogue, count, mix, stage["order"], rng, never_identity)
-            cells = DISTRIBUTIONS[distribution](worlds, stage["facts"], rng)
+            cells = DISTRIBUTIONS[distribution](few_cells(worlds, most_cells, rng), stage["facts"], rng)
             products = worlds.flatten(1).gather(1, cells)
             return torch.stack([cells // self.symbols, cells % self.symbols, products], dim=-1), worlds
 

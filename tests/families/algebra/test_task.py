@@ -123,6 +123,21 @@ def test_the_mixture_the_curriculum_and_never_identity_touch_training_alone():
     assert torch.equal(test.inputs, AlgebraTask(facts=9).batch("test", 0).inputs) and (test.latents[:, 0] == 0).any()
 
 
+@pytest.mark.parametrize("distribution", ["standard", "unrepeated"])
+@pytest.mark.parametrize(("cells", "distinct"), [(1, 1), (4, 4), (9, 9), (100, 9)])
+def test_a_curriculum_draws_true_facts_from_only_so_many_cells(distribution, cells, distinct):
+    settings = {"facts": 150, "structures": ["C3"], "mix": 0, "distribution": distribution}
+    task = AlgebraTask(**settings, curriculum=RampCurriculum({"cells": cells}, {"cells": 0}, 1), batch_size=8)
+    for facts, world in sequences(task.batch("train", 0)):
+        assert len(set(facts)) == distinct and len(world) == 9 and all(world[x, y] == z for x, y, z in facts)
+    assert torch.equal(task.batch("test", 0).inputs, AlgebraTask(**settings).batch("test", 0).inputs)
+
+
+def test_fewer_cells_are_refused_where_the_distribution_chooses_them():
+    with pytest.raises(UsageError, match="cannot lower cells"):
+        AlgebraTask(distribution="cancel", curriculum=RampCurriculum({"cells": 4}, {"cells": 1}, 1)).batch("train", 0)
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -1,5 +1,4 @@
 description: Least squares at d = 10 with softmax attention, the paper's architecture, under the paper's shifts
-cost: 2 minutes on one core
 seed: 0
 
 data:

@@ -1,6 +1,5 @@
 extends: regression/bases/delta-rule
 description: Least squares at d = 10 with the delta rule, which holds under the paper's shifts
-cost: 1 minute on one core
 
 data: {dims: 10, points: 21, batch_size: 32}
 

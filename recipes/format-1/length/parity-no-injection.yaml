@@ -1,0 +1,3 @@
+extends: length/parity-no-convolution
+description: "Ablation: in the paper's kind of model, the input enters only before the first loop"
+model: {injection: false}
