@@ -1,6 +1,6 @@
 extends: completion/bases/paper
 description: Lutz et al.'s linear transformer on matrix completion, with the published settings
-cost: 20 minutes on one core (estimated)
+cost: 11 minutes on one core
 
 evaluate:
   standard:

@@ -51,8 +51,11 @@ def extract(run: Run, *, examples: int = 1024) -> Report:
             line += [_number(getattr(layer, field)) for field in fields]
     else:
         printed.append(
-            f"Found no such structure as EAGLE's. It takes a match of {MIN_MATCH:.0%} in every layer, and its signs."
+            f"Found no such structure as EAGLE's. It takes a match of {MIN_MATCH:.0%} in every layer, its signs, "
+            "and structured weights that still predict."
         )
+    if extraction.exploded:
+        printed.append(f"The model explodes on {extraction.exploded} of {examples} prompts, which are left out.")
     errors = [[stage, _number(error)] for stage, error in extraction.errors.items()]
     printed += [TextTable(header, lines), TextTable(["weights", "error"], errors)]
     return Report(extraction.rows(), axis="layer", figures={"weights": draw_weights(model)}, printed=printed)

@@ -62,13 +62,15 @@ class Extraction:
     """What was found in a model's weights.
 
     Attributes:
-        found: Whether most heads of every layer follow EAGLE. If not, there are no `layers`, `eta` or `gamma`.
+        found: Whether most heads of every layer follow EAGLE, and the structured weights still predict: better than
+            zero does, or within twice the model's error. If not, there are no `layers`, `eta` or `gamma`.
         matches: For each layer, the share of the quantized weights' squares that the structure explains, in the
             block where that is least. With several heads, it is their median.
         errors: The mean squared error on D of the `trained` weights, and after each simplification.
         layers: Each layer's constants.
         eta: The fitted step of A and B. None for a model of one layer.
         gamma: The fitted step of C and D.
+        exploded: The prompts on which the model explodes. Every figure leaves them out, since one would decide it.
     """
 
     found: bool
@@ -77,10 +79,12 @@ class Extraction:
     layers: list[LayerRule]
     eta: float | None = None
     gamma: float | None = None
+    exploded: int = 0
 
     def rows(self) -> list[Row]:
         """As rows of `results.csv`, with the layer as `x`."""
         found: list[tuple[str, str, int | None, float | None]] = [("model", "found", None, int(self.found))]
+        found += [("model", "exploded", None, self.exploded)]
         found += [(stage, "error", None, error) for stage, error in self.errors.items()]
         found += [("law", "fitted_eta", None, self.eta), ("law", "fitted_gamma", None, self.gamma)]
         found += [("model", "match", number, match) for number, match in enumerate(self.matches, start=1)]
@@ -99,7 +103,8 @@ def extract_rule(model: Model, task: Task, *, examples: int = 1024) -> Extractio
     check_range("examples", examples, 1, MAX_PROMPTS)
     fields = zip(*((each.inputs, each.targets, each.scored) for each in task.held_out("test", examples)), strict=True)
     inputs, targets, scored = (torch.cat(field).to(model.device) for field in fields)
-    batch = Batch(inputs.to(model.reads), targets, scored)
+    batch = _without_explosions(model, Batch(inputs.to(model.reads), targets, scored))
+    exploded = examples - len(batch.inputs)
 
     def error(weights: Iterable[Products]) -> float:
         *_, state = model.states(batch, weights)
@@ -122,8 +127,9 @@ def extract_rule(model: Model, task: Task, *, examples: int = 1024) -> Extractio
     follows = (by_head >= MIN_MATCH) & (a1 * a3 < 0)
     follows[:-1] &= (a1 * a2 < 0)[:-1]
     heads = follows.sum(dim=1)
+    not_found = Extraction(found=False, matches=matches, errors=errors, layers=[], exploded=exploded)
     if not (2 * heads > model.machines).all():
-        return Extraction(found=False, matches=matches, errors=errors, layers=[])
+        return not_found
     constants = constants * follows.unsqueeze(1)  # The other heads are switched off.
 
     def mean(values: Tensor) -> Tensor:
@@ -133,13 +139,16 @@ def extract_rule(model: Model, task: Task, *, examples: int = 1024) -> Extractio
     structured = [
         model.rule_factors(s, *each).multiplied(model.reads) for s, each in zip(sketches, constants, strict=True)
     ]
+    errors["structured"] = error(structured)
+    if not errors["structured"] <= max(2 * errors["trained"], float(model.loss(0 * batch.targets, batch))):
+        return replace(not_found, errors=errors)
     entering = zip([batch.inputs, *model.states(batch, structured[:-1])], sketches, strict=True)
     norms = torch.stack([model.largest_norms(state, batch, pair.keys) for state, pair in entering])
     etas, gammas = mean(-a1 * a2 * norms), mean(-a1 * a3 * norms)
     # The least-squares fit of log(-a1 a2) = log(eta) - log(N).
     eta, gamma = float(etas[:-1].log().mean().exp()) if len(etas) > 1 else None, float(gammas.log().mean().exp())
     law = [factors.multiplied(model.reads) for factors in model.rule_layers(batch, eta or 0.0, gamma, sketches)]
-    errors |= {"structured": error(structured), "law": error(law)}
+    errors["law"] = error(law)
 
     columns: dict[str, Any] = {"heads": heads, "a1": mean(a1), "a2": mean(a2), "a3": mean(a3), "norm": mean(norms)}
     columns |= {"eta": etas, "gamma": gammas, "structured_distance": _distances(model, batch, structured)}
@@ -149,7 +158,15 @@ def extract_rule(model: Model, task: Task, *, examples: int = 1024) -> Extractio
         for index, pair in enumerate(sketches)
     ]
     layers[-1] = replace(layers[-1], a2=None, eta=None, overlap=None)
-    return Extraction(found=True, matches=matches, errors=errors, layers=layers, eta=eta, gamma=gamma)
+    return replace(not_found, found=True, errors=errors, layers=layers, eta=eta, gamma=gamma)
+
+
+def _without_explosions(model: CompletionTransformer, batch: Batch) -> Batch:
+    """The prompts whose prediction stays within twice their largest entry. If none does, all of them."""
+    *_, state = model.states(batch)
+    predicted = model.read_out(state) * batch.scored.unsqueeze(-1)
+    bounded = predicted.abs().amax(dim=(1, 2)) <= 2 * batch.inputs.abs().amax(dim=(1, 2))
+    return batch.select(bounded) if bounded.any() else batch
 
 
 def _overlap(s: Tensor | None, t: Tensor | None) -> float | None:

@@ -1,4 +1,4 @@
-# Four layers of linear attention that learn to complete a matrix in a minute or two.
+# A few layers of linear attention that learn to complete a matrix in a minute or two.
 seed: 0
 
 data:

@@ -9,6 +9,7 @@ from icl_lightning import (
     extract_rule,
 )
 from icl_lightning.core.results import read_results
+from icl_lightning.families.completion import extraction
 from icl_lightning.families.completion.model import Sketches
 
 REGIMES = pytest.mark.parametrize("regime", [{}, {"machines": 3}, {"sketch": 5}], ids=str)
@@ -56,6 +57,28 @@ def test_a_stray_weight_of_the_other_sign_does_not_hide_a_small_step():
     projection[0, 1] = -projection[0, 0] / 2
     found = extract_rule(model, TASK, examples=128)
     assert found.found and found.matches == pytest.approx([1] * 4)
+
+
+class WithOneLargePrompt(CompletionTask):
+    def sample(self, count, rng, stage):
+        batch = super().sample(count, rng, stage)
+        batch.inputs[0] *= 100
+        return batch
+
+
+def test_a_prompt_on_which_the_model_explodes_is_counted_and_decides_no_constant():
+    model = CompletionTransformer.from_rule(TASK.spec, TASK.batch("test", 0).select(slice(1, None)), eta=1, gamma=1.9)
+    found = extract_rule(model, WithOneLargePrompt(), examples=128)
+    assert found.exploded == 1 and (found.eta, found.gamma) == pytest.approx((1, 1.9), rel=1e-3)
+    assert found.errors["trained"] < 0.01 and extract_rule(model, TASK, examples=128).exploded == 0
+
+
+def test_a_structure_that_no_longer_predicts_is_not_found(monkeypatch):
+    model = CompletionTransformer.from_rule(TASK.spec, TASK.batch("test", 0), eta=1, gamma=1.9)
+    fit = extraction._fit_structure
+    monkeypatch.setattr(extraction, "_fit_structure", lambda *given: (2 * fit(*given)[0], fit(*given)[1]))
+    found = extract_rule(model, TASK, examples=128)
+    assert not found.found and found.matches == pytest.approx([1] * 4) and not found.errors["structured"] < 1
 
 
 def test_extraction_tells_a_layer_that_changes_other_columns_than_it_attends_on():
