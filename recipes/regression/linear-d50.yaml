@@ -12,11 +12,19 @@ data:
     class_path: icl_lightning.RampCurriculum
     init_args: {start: {dims: 10}, increment: {dims: 2}, every: 10}
 
-model: {layers: 12, width: 112, heads: 1, norm: none, optimizer: {lr: 0.007}}
+model:
+  layers: 12
+  width: 112
+  heads: 1
+  norm: none
+  # Otherwise the steps saturate on larger inputs, and twelve layers overshoot without bound.
+  mixer: {class_path: icl_lightning.DeltaRule, init_args: {scale_free: true}}
+  optimizer: {lr: 0.007}
 
 compile: true
 
-trainer: {max_steps: 12000, val_check_interval: 3000}
+trainer: {max_steps: 8000, val_check_interval: 4000, precision: null}
 
 expect:
   - {metric: error, x: 100, at_most: 0.02, source: this project's target}
+  - {evaluation: inputs_thrice, metric: error, x: 100, at_most: 0.02, source: this project's target}
