@@ -181,16 +181,9 @@ class DeltaRuleLayer(Attention):
         (I + strictly_lower(b K K^T)) U = b V        O = lower(Q K^T) U
     """
 
-    def __init__(self, shape: MixerShape, product_mask: Mask | None, scale_free: bool) -> None:
+    def __init__(self, shape: MixerShape, product_mask: Mask | None) -> None:
         super().__init__(shape)
-        self.step_size = nn.Linear(shape.width, shape.heads)
-        self.product_mask, self.scale_free = product_mask, scale_free
-
-    def forward(self, hidden: Tensor, allowed: Tensor | Visible) -> Tensor:
-        if not self.scale_free:
-            return super().forward(hidden, allowed)
-        size = (hidden.square().mean(dim=-1, keepdim=True) + 1e-12).sqrt()
-        return size * super().forward(hidden / size, allowed)
+        self.step_size, self.product_mask = nn.Linear(shape.width, shape.heads), product_mask
 
     def mix(self, query: Tensor, key: Tensor, value: Tensor, visible: Visible, hidden: Tensor) -> Tensor:
         if visible.mask and (self.product_mask or not visible.causal):  # The model's mask is for the other mixers.

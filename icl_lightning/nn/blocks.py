@@ -18,11 +18,26 @@ MAX_LAYERS = 1024
 MAX_PARAMETERS = 4 * 10**9
 _OUR_LAYERS = (MultiHead, LSTMLayer)
 
+
+class ScaleFree(nn.Module):
+    """A norm without weights, whose block multiplies what the sublayer adds by the size that was divided out."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+
+    def size(self, hidden: Tensor) -> Tensor:
+        return (hidden.square().mean(dim=-1, keepdim=True) + 1e-12).sqrt()
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden / self.size(hidden)
+
+
 NORMS: dict[str, Callable[[int], nn.Module]] = {
     "layer": nn.LayerNorm,
     "rms": nn.RMSNorm,
     # h / sqrt(1 + mean(h^2)) is nearly linear for small states, yet keeps linear attention from blowing up.
     "soft": partial(nn.RMSNorm, eps=1.0),
+    "scale-free": ScaleFree,
     "none": nn.Identity,
 }
 
@@ -59,7 +74,7 @@ class Block(nn.Module):
         convolution: Acts on the state first, such as a short convolution or `nn.Identity()`.
         attention: What a `Mixer` has built.
         mlp: Such as an `MLP`.
-        norm: Before the mixer and the MLP: `layer`, `rms`, `soft` or `none`.
+        norm: Before the mixer and the MLP: `layer`, `rms`, `soft`, `scale-free` or `none`.
         post_norm: Whether each norm comes after the sum instead, and so acts on the state itself.
         dropout: The share of what the mixer and the MLP add that is dropped in training.
     """
@@ -90,6 +105,8 @@ class Block(nn.Module):
 
     def _add(self, hidden: Tensor, norm: nn.Module, layer: nn.Module, *arguments: Tensor | Visible) -> Tensor:
         added = layer(hidden if self.post_norm else norm(hidden), *arguments)
+        if isinstance(norm, ScaleFree):
+            added = added * norm.size(hidden)
         hidden = hidden + (F.dropout(added, self.dropout, self.training) if self.dropout else added)
         return norm(hidden) if self.post_norm else hidden
 

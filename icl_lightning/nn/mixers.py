@@ -61,17 +61,15 @@ class DeltaRule(Mixer):
     Args:
         product_mask: Drop the products of the pairs of tokens that it hides. Unlike a model's mask, it does not limit
             what a token sees, since each correction depends on those before it.
-        scale_free: Divide each token by its size, and multiply its output by the same. Steps and gates then do not
-            saturate on large inputs, which in a model without norms can make the layers overshoot.
     """
 
     supports = ("heads", "positions", "gated")
 
-    def __init__(self, *, product_mask: Mask | None = None, scale_free: bool = False) -> None:
-        self.product_mask, self.scale_free = product_mask, scale_free
+    def __init__(self, *, product_mask: Mask | None = None) -> None:
+        self.product_mask = product_mask
 
     def build(self, shape: MixerShape) -> nn.Module:
-        return DeltaRuleLayer(shape, self.product_mask, self.scale_free)
+        return DeltaRuleLayer(shape, self.product_mask)
 
 
 class GatedRecurrence(Mixer):

@@ -66,7 +66,9 @@ class Transformer(SequenceModel):
             published mixers have theirs inside. By default they span 4 tokens, and the other mixers have none.
         mlp_ratio: The MLP's hidden size over the width. With 0 a block has no MLP.
         gated_mlp: Whether the MLP's units are products, `gelu(u.h) (v.h)`.
-        norm: The normalisation before each sublayer. `soft` divides by sqrt(1 + mean square).
+        norm: The normalisation before each sublayer. `soft` divides by sqrt(1 + mean square). `scale-free`
+            gives each sublayer's output its token's size back, and leaves the read-in and the read-out without biases.
+            Without learned positions and a final norm, scaling the inputs then only scales the outputs.
         post_norm: Whether that comes after each sublayer's sum instead, which keeps a looped state bounded.
         final_norm: Whether to normalise before the read-out too.
         bias: Whether the blocks' linear layers have biases.
@@ -89,7 +91,7 @@ class Transformer(SequenceModel):
         convolution: int | None = None,
         mlp_ratio: int = 2,
         gated_mlp: bool = False,
-        norm: Literal["layer", "rms", "soft", "none"] = "layer",
+        norm: Literal["layer", "rms", "soft", "scale-free", "none"] = "layer",
         post_norm: bool = False,
         final_norm: bool = True,
         bias: bool = False,
@@ -109,11 +111,14 @@ class Transformer(SequenceModel):
             raise UsageError("gated_mlp=true needs an MLP, but mlp_ratio is 0. Set gated_mlp to false.")
         if norm not in NORMS:
             raise UsageError(f"Unknown norm '{norm}'. {suggest(norm, NORMS)}")
-        if post_norm and norm == "none":
-            raise UsageError("post_norm=true needs a norm, but norm is none. Set post_norm to false.")
+        if post_norm and norm in ("none", "scale-free"):
+            raise UsageError(f"post_norm=true needs a norm that bounds the state, not {norm}. Set post_norm to false.")
         check_range("dropout", dropout, 0, 0.99)
         # The stack needs the read-in's number of tokens, so it replaces this backbone below.
         super().__init__(spec, backbone=nn.Identity(), width=width, tokens=tokens, **kwargs)
+        if norm == "scale-free":
+            for end in (self.read_in.linear, self.read_out):
+                end.register_parameter("bias", None)
         shape = MixerShape(
             width=width,
             heads=heads,

@@ -4,7 +4,7 @@ cost: 5 minutes on one core
 
 data: {batch_size: 64, curriculum: {every: 70}}  # As for parity, it needs many rows of the full length.
 
-model: {optimizer: {lr: 0.006}}
+model: {gated_mlp: false, injection: true, optimizer: {lr: 0.006}}
 
 trainer: {max_steps: 9000}
 

@@ -1,5 +1,5 @@
 extends: length/bases/looped
-description: One looped block counts the ones among 19 bits, in binary
+description: One looped block counts the ones among 19 bits in binary, and among 40 with no loop count given
 cost: 3 minutes on one core
 
 data:
@@ -11,16 +11,24 @@ data:
     validation_examples: 128
     curriculum:
       class_path: icl_lightning.RampCurriculum
-      init_args: {start: {length: 2}, increment: {length: 1}, every: 25}
+      init_args: {start: {length: 2}, increment: {length: 1}, every: 50}
 
-trainer: {max_steps: 2000}
+# Most inputs of 40 bits have more ones than any of training, so only a true counter, which carries, gets them right.
+# Attention to the whole input, a weaker decay or a shorter run leaves the model with a table of known counts.
+model:
+  gated_mlp: true
+  injection: false
+  mask: {class_path: icl_lightning.WindowMask, init_args: {size: 2}}
+  optimizer: {weight_decay: 0.4}
+
+trainer: {max_steps: 4500}
 
 evaluate:
-  standard: {data: &lengths {test_lengths: [10, 15, 19, 24, 30, 40]}}
-  oracle: {data: *lengths}
+  standard: {data: {test_lengths: [10, 19, 24, 30, 40, 60]}}
+  oracle: {data: &lengths {test_lengths: [10, 15, 19, 24, 30, 40]}}
   confidence: {data: *lengths}
   confidence_per_example: {data: *lengths}
 
 expect:
   - {evaluation: oracle, metric: exact_match, x: 19, at_least: 0.9, source: this project's target}
-  - {metric: exact_match, x: 24, at_least: 0.9, source: this project's target}
+  - {metric: exact_match, x: 40, at_least: 0.9, source: this project's target}

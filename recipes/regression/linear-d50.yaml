@@ -1,6 +1,6 @@
 extends: regression/bases/delta-rule
 description: The paper's largest task (d = 50), with the delta rule
-cost: 29 minutes on one core
+cost: 9 minutes on one core with bfloat16
 
 data:
   dims: 50
@@ -16,9 +16,7 @@ model:
   layers: 12
   width: 112
   heads: 1
-  norm: none
-  # Otherwise the steps saturate on larger inputs, and twelve layers overshoot without bound.
-  mixer: {class_path: icl_lightning.DeltaRule, init_args: {scale_free: true}}
+  norm: scale-free  # With none, the gates saturate on larger inputs, and twelve layers overshoot without bound.
   optimizer: {lr: 0.007}
 
 compile: true

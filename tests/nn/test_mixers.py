@@ -199,13 +199,14 @@ def test_in_a_list_a_window_is_for_the_attention_alone(other):
     assert found[0]["1.pattern"].tril(-2).any() and not found[1]["1.pattern"].tril(-2).any()
 
 
-@pytest.mark.parametrize("scale_free", [True, False])
-def test_a_scale_free_delta_rule_scales_its_output_as_each_token_is_scaled(scale_free, rng):
-    layer = icl.DeltaRule(scale_free=scale_free).build(icl.MixerShape(width=8, heads=2, length=7, gated=True))
-    hidden, visible = torch.randn(2, 7, 8, generator=rng), Visible(icl.CausalMask())
-    scales = torch.tensor([0, 0.1, 1, 3, 30, 0.5, 1000])[:, None]
-    scaled, expected = layer(scales * hidden, visible), scales * layer(scales.sign() * hidden, visible)
-    assert torch.allclose(scaled, expected, rtol=1e-3, atol=1e-4) == scale_free
+@pytest.mark.parametrize("mixer", ["delta", "softmax"])
+@pytest.mark.parametrize("norm", ["scale-free", "none", "rms"])
+def test_only_a_scale_free_model_scales_its_outputs_as_its_inputs(mixer, norm):
+    task, settings = icl.FunctionTask(batch_size=4), {"gated": True, "final_norm": False, "init_std": 0.3}
+    model = icl.Transformer(task.spec, mixer=mixer, norm=norm, positions=icl.NoPositions(), **settings).double()
+    batch = task.batch("train", 0)
+    small, large = (model(batch._replace(inputs=scale * batch.inputs.double())) / scale for scale in (0.1, 30))
+    assert small.abs().mean() > 0.01 and torch.allclose(small, large, atol=1e-6) == (norm == "scale-free")
 
 
 def test_a_product_mask_drops_the_delta_rules_products(rng):

@@ -178,6 +178,7 @@ def test_a_list_of_parents_is_laid_in_order_and_a_shared_parent_comes_once():
         assert [found[key] for key in ("model.width", "model.layers", "model.heads", "seed")] == [32, 5, 2, 4]
     found = settings(recipe={"extends": ["length/binary-sum", "length/variants/next-token"]})
     assert (found["data"], found["data.format"]) == ("icl_lightning.BinarySumTask", "next_token")
+    assert found["model.mask"] == "icl_lightning.CausalMask"  # Under the task's window, it could not see the query.
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -1,6 +1,7 @@
 # The baseline that gives the whole answer at once, with four unshared blocks. Lay it over a task's recipe.
 model:
   layers: 4
+  mask: icl_lightning.CausalMask
   loops: {class_path: icl_lightning.FixedLoops, init_args: {loops: 1}}
   halting: {class_path: icl_lightning.FixedHalting, init_args: {loops: 1}}
   optimizer: {lr: 0.003, weight_decay: 0}

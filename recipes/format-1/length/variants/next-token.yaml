@@ -3,6 +3,7 @@ data: {format: next_token}
 
 model:
   layers: 4
+  mask: icl_lightning.CausalMask
   loops: {class_path: icl_lightning.FixedLoops, init_args: {loops: 1}}
   halting: {class_path: icl_lightning.FixedHalting, init_args: {loops: 1}}
   optimizer: {lr: 0.003, weight_decay: 0}
