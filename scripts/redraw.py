@@ -65,6 +65,12 @@ def lengths(out: Path) -> None:
     icl.plot(*(run for _, run in runs), labels=[task for task, _ in runs], out=out)
 
 
+def curriculum(out: Path) -> None:
+    recipe = "regression/gpt2-d20"
+    without = icl.fit(recipe, {"seed": 11, "data.curriculum": None}, resume=RUNS / recipe / "no-curriculum").path
+    icl.plot(trained(recipe, 11), without, labels=["curriculum", "none"], out=out)
+
+
 def card(out: Path) -> None:
     mixers = ["softmax", "mamba2", "deltanet", "gated-deltanet", "deltaproduct", "delta"]
     shutil.copytree(icl.compare(mixers, {"seed": 10}, seeds=3, out=RUNS / "card").path / "figures", out)
@@ -81,8 +87,9 @@ QUICK: dict[str, tuple[Draw, str]] = {
     "algorithm": (analysis("algorithm", "regression/linear-d20"), "distance-panels"),
     **{
         f"algebra-{name}": (analysis(name, "algebra/groups"), name)
-        for name in ("phases", "coverage", "copying", "identity", "closure")
+        for name in ("phases", "coverage", "identity", "closure")
     },
+    "algebra-copying": (analysis("copying", "algebra/copying"), "copying"),
     "completion-weights": (analysis("extract", "completion/centralized"), "weights"),
     "eagle-sweeps": (analysis("eagle"), "sweeps"),
     "eagle-convergence": (analysis("eagle"), "convergence"),
@@ -94,11 +101,6 @@ QUICK: dict[str, tuple[Draw, str]] = {
 }
 _CAPACITY = {"model.layers": [2, 5], "data.dims": [5, 10]}, {"data.points": 21, "data.batch_size": 32}
 _DIVERSITY = {"data.function_pool": [4, 16, 64, 256, 1024], "model.width": [8, 16, 32], "seed": [0, 1, 2]}
-_RAMP = {"class_path": "RampCurriculum", "start": {"dims": 3}, "increment": {"dims": 1}, "every": 80}
-_CURRICULUM = (
-    {"data.curriculum.start.dims": [3, 20]},
-    {"data": {"dims": 20, "points": 41, "batch_size": 16, "curriculum": _RAMP}, "trainer.max_steps": 2500},
-)
 TRAINED: dict[str, tuple[Draw, str]] = {
     "sparse": (results("regression/sparse"), "standard-error"),
     "tree": (results("regression/tree-d20"), "baselines-error"),
@@ -108,7 +110,7 @@ TRAINED: dict[str, tuple[Draw, str]] = {
     "diversity": (sweep("regression/diversity", _DIVERSITY, {}), "standard-error-by-function_pool-width"),
     "grokking": (analysis("phases", "algebra/grokking"), "phases"),
     "capacity": (sweep("regression/linear-attention-d5", *_CAPACITY), "standard-error"),
-    "curriculum": (sweep("regression/linear", *_CURRICULUM), "standard-error"),
+    "curriculum": (curriculum, "standard-error"),
     "lengths": (lengths, "standard-exact_match"),
     "loops-exact_match": (analysis("loops", "length/copy-hold"), "loops-exact_match"),
     "computer-sgd": (wired_sgd, "standard-error"),

@@ -1,5 +1,5 @@
 description: On the paper's five tokens a fact, two layers learn to copy, and one head of the second carries the answer
-cost: 2 minutes on one core
+cost: 1 minute on one core
 seed: 0
 
 data:
@@ -11,16 +11,17 @@ data:
     validation_examples: 128
     # In a whole table, neither x nor y alone says anything about the answer, so half a circuit earns nothing.
     # Among a few repeated facts either does, and the circuit can form in steps.
+    # It ends at 33 cells. On whole tables other skills grow, and overrule the head in some runs.
     curriculum:
       class_path: icl_lightning.RampCurriculum
-      init_args: {start: {cells: 4}, increment: {cells: 2}, every: 40}
+      init_args: {start: {cells: 4}, increment: {cells: 1}, every: 50}
 
 model:
   class_path: icl_lightning.Transformer
   init_args:
     layers: 2
     width: 96
-    heads: 4
+    heads: 2  # Of four narrower heads, two often share the copying.
     norm: rms
     tokens: plain
     positions: icl_lightning.RotaryPositions
@@ -31,9 +32,9 @@ model:
 compile: false
 
 trainer:
-  max_steps: 2400
+  max_steps: 1500
   gradient_clip_val: 1.0
-  val_check_interval: 600
+  val_check_interval: 500
 
 evaluate:
   copy: {data: {distribution: copy}, track: [accuracy]}

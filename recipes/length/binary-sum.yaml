@@ -1,6 +1,6 @@
 extends: length/bases/looped
-description: One looped block counts the ones among 19 bits in binary, and among 40 with no loop count given
-cost: 3 minutes on one core
+description: One looped block counts the ones among 19 bits in binary, and on some seeds among 40
+cost: 4 minutes on one core
 
 data:
   class_path: icl_lightning.BinarySumTask

@@ -1,16 +1,17 @@
 extends: [length/copy, length/variants/no-convolution]
-description: The paper's kind of model, with no convolution and no positions, learns to copy 19 bits, and at 30 only some
+description: The paper's kind of model, with no convolution and no positions, learns to copy 19 bits and copies 30
 cost: 5 minutes on one core
 
 data: {curriculum: {every: 70}}
 
 model:
   layers: 2
-  width: 32
-  heads: 8
+  width: 64
+  heads: 16
+  mixer: {class_path: icl_lightning.SoftmaxAttention, init_args: {log_scaling: true}}
   norm: rms
   gated_mlp: true
-  optimizer: {weight_decay: 0.2}  # Without the decay, it fails from 25 bits.
+  optimizer: {weight_decay: 0.1}
 
 trainer: {max_steps: 2400}
 
@@ -18,4 +19,4 @@ evaluate:
   standard: {examples: 1024, data: {test_lengths: [10, 19, 30, 40]}}
 
 expect:
-  - {metric: exact_match, x: 19, at_least: 0.9, source: "this project's target; published: it reaches 30"}
+  - {metric: exact_match, x: 30, at_least: 0.9, source: "this project's target; published: near 1"}

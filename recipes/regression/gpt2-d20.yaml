@@ -1,6 +1,6 @@
 extends: regression/bases/paper
 description: GPT-2's blocks on the paper's interleaved tokens (d = 20), small enough for a CPU
-cost: 16 minutes on one core with bfloat16
+cost: 18 minutes on one core with bfloat16
 
 data:
   batch_size: 32

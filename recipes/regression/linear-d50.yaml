@@ -1,6 +1,6 @@
 extends: regression/bases/delta-rule
 description: The paper's largest task (d = 50), with the delta rule
-cost: 9 minutes on one core with bfloat16
+cost: 10 minutes on one core with bfloat16
 
 data:
   dims: 50

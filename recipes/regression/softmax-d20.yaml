@@ -1,5 +1,5 @@
 description: Least squares at d = 20 with softmax attention, to the published error
-cost: 14 minutes on one core with bfloat16
+cost: 23 minutes on one core with bfloat16
 seed: 0
 
 data:
@@ -29,7 +29,7 @@ model:
       init_args: {lr: 0.005}
 
 trainer:
-  max_steps: 17000
+  max_steps: 22000
   gradient_clip_val: 1.0
   val_check_interval: 4000
 

@@ -92,7 +92,7 @@ def test_the_trained_models_best_head_copies_better_than_a_random_one(icl, run):
 
 
 def planted(task):
-    """Head 1.2 copies the answer of `x y`, and head 1.0 that of `y x`. Without a match, each rests on the first token."""
+    """Head 1.2 copies the answer of `x y`, and head 1.0 that of `y x`. With no match, they rest on token 0."""
     settings = {"layers": 2, "width": 160, "heads": 4, "mlp_ratio": 0, "norm": "none", "positions": NoPositions()}
     model, eye = Transformer(task.spec, **settings).requires_grad_(False), torch.eye(16)
     for parameter in model.parameters():
@@ -120,6 +120,14 @@ def test_the_copying_analysis_finds_a_planted_circuit_and_nothing_else():
         idle = [key for key in found if key[0] == name and key[2] == "head_effect" and key[1][5:] not in ("1.0", "1.2")]
         assert [found[key] for key in idle] == [0] * 6
     assert found["commute", "head 1.2", "head_effect", None] == pytest.approx(0, abs=1e-6)
+
+
+def test_one_head_of_the_shipped_copiers_last_layer_carries_the_answer():
+    rows = copying(load_run("pretrained:algebra/copying"), examples=64).rows
+    effects = sorted(
+        (row.value, row.predictor) for row in rows if (row.evaluation, row.metric) == ("copy", "head_effect")
+    )
+    assert effects[-1][0] > 0.5 and effects[-1][1].startswith("head 1.") and effects[-2][0] < 0.08
 
 
 def analysed(icl, run, name, *options):

@@ -1,6 +1,6 @@
 format: 2
-description: Four layers of linear attention learn to complete a matrix, and their weights spell out EAGLE
-cost: 90 seconds on one core
+description: Five layers of linear attention learn to complete a matrix, and their weights spell out EAGLE
+cost: 1 minute on one core
 seed: 0
 data:
   class_path: icl_lightning.CompletionTask
@@ -21,7 +21,7 @@ data:
 model:
   class_path: icl_lightning.CompletionTransformer
   init_args:
-    layers: 4
+    layers: 5
     machines: 1
     sketch: null
     init_std: 0.02
@@ -60,15 +60,17 @@ evaluate:
         init_args:
           method: direct
           max_iterations: 1000
-      eagle_4_steps:
+      eagle_5_steps:
         class_path: icl_lightning.CompletionSolver
         init_args:
           method: eagle
-          max_iterations: 4
+          max_iterations: 5
     data: {}
     model: {}
     shifts: []
     track: []
+    split: test
+    step: null
 expect:
 - metric: error
   evaluation: standard
@@ -76,5 +78,5 @@ expect:
   x: null
   relative_to: null
   at_least: null
-  at_most: 0.002
-  source: this project's target
+  at_most: 0.001
+  source: 'published, roughly: Lutz et al. 2025'
