@@ -1,6 +1,6 @@
 extends: [length/copy, length/variants/no-convolution]
 description: The paper's kind of model, with no convolution and no positions, learns to copy 19 bits and copies 30
-cost: 5 minutes on one core
+cost: 7 minutes on one core
 
 data: {curriculum: {every: 70}}
 
