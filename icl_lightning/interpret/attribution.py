@@ -17,7 +17,7 @@ from icl_lightning.core.contracts import Batch
 from icl_lightning.core.errors import UsageError, check_range
 from icl_lightning.core.randomness import seeded
 from icl_lightning.interpret.activations import capture, check_pair, patch, token_at, visit
-from icl_lightning.nn.blocks import Block, Stack
+from icl_lightning.nn.blocks import Block, ScaleFree, Stack
 
 _BY_HEAD = ("queries", "keys", "values", "heads")
 
@@ -125,6 +125,8 @@ def logit_attribution(model: nn.Module, batch: Batch, position: int = -1) -> dic
         for norm in norms:
             if isinstance(norm, nn.LayerNorm | nn.RMSNorm):
                 undo.enter_context(norm.register_forward_hook(_with_fixed_scale))
+        for size in (each.size for each in model.modules() if isinstance(each, ScaleFree)):
+            undo.enter_context(size.register_forward_hook(lambda _, __, output: output.detach()))
         output = visit(model, batch, cut)
     output = output[:, token_at(position, batch, output)]
 

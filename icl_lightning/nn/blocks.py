@@ -19,14 +19,17 @@ MAX_PARAMETERS = 4 * 10**9
 _OUR_LAYERS = (MultiHead, LSTMLayer)
 
 
+class _RootMeanSquare(nn.Module):
+    def forward(self, hidden: Tensor) -> Tensor:
+        return (hidden.square().mean(dim=-1, keepdim=True) + 1e-12).sqrt()
+
+
 class ScaleFree(nn.Module):
     """A norm without weights, whose block multiplies what the sublayer adds by the size that was divided out."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-
-    def size(self, hidden: Tensor) -> Tensor:
-        return (hidden.square().mean(dim=-1, keepdim=True) + 1e-12).sqrt()
+        self.size = _RootMeanSquare()  # A module, so that attribution can hold it fixed with a hook.
 
     def forward(self, hidden: Tensor) -> Tensor:
         return hidden / self.size(hidden)

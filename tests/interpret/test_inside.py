@@ -178,6 +178,21 @@ def test_attribution_passes_through_the_norm_of_each_later_loop():
     assert_close(logit_attribution(model, batch)["0.heads"][:, 1], written @ model.read_out.weight.T)
 
 
+@pytest.mark.parametrize("final_norm", [True, False])
+@pytest.mark.parametrize("norm", ["layer", "rms", "soft", "scale-free", "none"])
+def test_what_no_head_or_mlp_explains_is_the_embedding_under_every_norm(norm, final_norm):
+    torch.manual_seed(0)
+    task = icl.AlgebraTask(**SMALL, batch_size=4)
+    model = icl.Transformer(task.spec, layers=2, width=16, norm=norm, final_norm=final_norm, init_std=0.3)
+    found = capture(model, batch := task.batch("train", 0))
+    first, last = found["0.input"][:, -1], found["1.state"][:, -1]
+    if final_norm and norm == "layer":
+        first, last = (each - each.mean(dim=-1, keepdim=True) for each in (first, last))
+    if final_norm and norm != "none":
+        first = first / (last.square().mean(dim=-1, keepdim=True) + (norm == "soft")).sqrt()
+    assert_close(logit_attribution(model, batch)["rest"], model.read_out(first), rtol=1e-3, atol=1e-4)
+
+
 def test_maps_of_long_inputs_are_those_of_the_fused_kernel():
     task = icl.AlgebraTask(facts=60, format="tokens", batch_size=1)
     model, batch = icl.Transformer(task.spec, layers=1, width=16), task.batch("train", 0)
