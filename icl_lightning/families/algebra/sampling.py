@@ -70,9 +70,8 @@ def draw_worlds(
 
 def few_cells(worlds: Tensor, most: int, rng: torch.Generator) -> Tensor:
     """The worlds with only so many cells, chosen at random, and the others unknown."""
-    if most >= worlds.shape[-1] ** 2:
-        return worlds
-    chosen = torch.zeros_like(_filled(worlds)).scatter(1, _each_once_first(_filled(worlds), most, rng), True)
+    filled = _filled(worlds)
+    chosen = torch.zeros_like(filled).scatter(1, _each_once_first(filled, most, rng), True)
     return worlds.where(chosen.view_as(worlds), UNKNOWN)
 
 

@@ -139,13 +139,14 @@ class AlgebraTask(Task):
     ) -> tuple[Tensor, Tensor]:
         """Facts (example, fact, xyz), and the worlds (example, x, y) in which they are true."""
         mix = 0.0 if distribution in _UNMIXED else self.mix
-        most_cells = stage.get("cells", self.symbols**2)
-        if most_cells < self.symbols**2 and distribution not in _ALL_SCORED:
+        fewer = stage.get("cells", self.symbols**2) < self.symbols**2
+        if fewer and distribution not in _ALL_SCORED:
             raise UsageError(f"A curriculum cannot lower cells under distribution {distribution}, which chooses them.")
 
         def propose(count: int) -> tuple[Tensor, Tensor]:
             worlds = draw_worlds(self._catalogue, count, mix, stage["order"], rng, never_identity)
-            cells = DISTRIBUTIONS[distribution](few_cells(worlds, most_cells, rng), stage["facts"], rng)
+            shown = few_cells(worlds, stage["cells"], rng) if fewer else worlds
+            cells = DISTRIBUTIONS[distribution](shown, stage["facts"], rng)
             products = worlds.flatten(1).gather(1, cells)
             return torch.stack([cells // self.symbols, cells % self.symbols, products], dim=-1), worlds
 

@@ -127,9 +127,8 @@ def extract_rule(model: Model, task: Task, *, examples: int = 1024) -> Extractio
     follows = (by_head >= MIN_MATCH) & (a1 * a3 < 0)
     follows[:-1] &= (a1 * a2 < 0)[:-1]
     heads = follows.sum(dim=1)
-    not_found = Extraction(found=False, matches=matches, errors=errors, layers=[], exploded=exploded)
     if not (2 * heads > model.machines).all():
-        return not_found
+        return Extraction(found=False, matches=matches, errors=errors, layers=[], exploded=exploded)
     constants = constants * follows.unsqueeze(1)  # The other heads are switched off.
 
     def mean(values: Tensor) -> Tensor:
@@ -141,7 +140,7 @@ def extract_rule(model: Model, task: Task, *, examples: int = 1024) -> Extractio
     ]
     errors["structured"] = error(structured)
     if not errors["structured"] <= max(2 * errors["trained"], float(model.loss(0 * batch.targets, batch))):
-        return replace(not_found, errors=errors)
+        return Extraction(found=False, matches=matches, errors=errors, layers=[], exploded=exploded)
     entering = zip([batch.inputs, *model.states(batch, structured[:-1])], sketches, strict=True)
     norms = torch.stack([model.largest_norms(state, batch, pair.keys) for state, pair in entering])
     etas, gammas = mean(-a1 * a2 * norms), mean(-a1 * a3 * norms)
@@ -158,7 +157,9 @@ def extract_rule(model: Model, task: Task, *, examples: int = 1024) -> Extractio
         for index, pair in enumerate(sketches)
     ]
     layers[-1] = replace(layers[-1], a2=None, eta=None, overlap=None)
-    return replace(not_found, found=True, errors=errors, layers=layers, eta=eta, gamma=gamma)
+    return Extraction(
+        found=True, matches=matches, errors=errors, layers=layers, eta=eta, gamma=gamma, exploded=exploded
+    )
 
 
 def _without_explosions(model: CompletionTransformer, batch: Batch) -> Batch:
