@@ -2,7 +2,8 @@ extends: [length/binary-sum, length/variants/next-token]
 description: "Baseline: next-token prediction on binary sum"
 cost: 5 minutes on one core
 
-data: {batch_size: 64, curriculum: {every: 70}}  # As for parity, it needs many rows of the full length.
+# As for parity, it needs many rows of the full length.
+data: {vary_density: false, batch_size: 64, curriculum: {every: 70}}
 
 model: {gated_mlp: false, injection: true, optimizer: {lr: 0.006}}
 

@@ -6,6 +6,7 @@ data:
   class_path: icl_lightning.BinarySumTask
   init_args:
     length: 19
+    vary_density: true  # With fair bits, training has almost no count of 16 or more, and 40 bits have little else.
     batch_size: 32
     lengths_per_batch: 4
     validation_examples: 128
@@ -13,8 +14,7 @@ data:
       class_path: icl_lightning.RampCurriculum
       init_args: {start: {length: 2}, increment: {length: 1}, every: 50}
 
-# Most inputs of 40 bits have more ones than any of training, so only a true counter, which carries, gets them right.
-# Attention to the whole input, a weaker decay or a shorter run leaves the model with a table of known counts.
+# Half the inputs of 40 bits have more ones than any of training, so a table of known counts is not enough.
 model:
   gated_mlp: true
   injection: false
@@ -31,4 +31,5 @@ evaluate:
 
 expect:
   - {evaluation: oracle, metric: exact_match, x: 19, at_least: 0.9, source: this project's target}
+  - {metric: exact_match, x: 24, at_least: 0.9, source: this project's target}
   - {metric: exact_match, x: 40, at_least: 0.9, source: this project's target}

@@ -11,6 +11,7 @@ model:
   mixer: {class_path: icl_lightning.SoftmaxAttention, init_args: {log_scaling: true}}
   norm: rms
   gated_mlp: true
+  dropout: 0.05  # Without it, two seeds of five fail at 30 bits.
   optimizer: {weight_decay: 0.1}
 
 trainer: {max_steps: 2400}

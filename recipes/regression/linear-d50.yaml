@@ -16,7 +16,7 @@ model:
   layers: 12
   width: 112
   heads: 1
-  norm: scale-free  # With none, the gates saturate on larger inputs, and twelve layers overshoot without bound.
+  norm: scale-free  # With none, the error explodes on inputs three times as large.
   optimizer: {lr: 0.007}
 
 compile: true

@@ -2,6 +2,7 @@
 
 import re
 from string import ascii_letters
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -39,7 +40,22 @@ class CopyTask(LengthTask):
 
 
 class BinarySumTask(LengthTask):
-    """The number of ones among n bits, low bit first and without high zeros, in n loops: 1010 -> 01."""
+    """The number of ones among n bits, low bit first and without high zeros, in n loops: 1010 -> 01.
+
+    Args:
+        vary_density: Whether each training query has its own chance of a one, uniform from 0 to 1, so that large
+            counts are not rare. Validation and test always have fair bits.
+    """
+
+    def __init__(self, *, vary_density: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.vary_density = vary_density
+
+    def _training_queries(self, count: int, n: int, rng: torch.Generator, stage: dict[str, int]) -> list[Tensor]:
+        if not self.vary_density:
+            return super()._training_queries(count, n, rng, stage)
+        draws, density = (torch.rand(count, width, generator=rng, device=rng.device) for width in (n, 1))
+        return [(draws < density).long()]
 
     def solve(self, queries: Tensor) -> tuple[Tensor, int]:
         n = queries.shape[1]

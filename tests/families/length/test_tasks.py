@@ -113,6 +113,18 @@ def test_text_that_is_no_query_is_refused_with_an_example(kind, text):
         kind().encode(text)
 
 
+@pytest.mark.parametrize(
+    ("vary_density", "shares"), [(False, [1 / 8, 3 / 8, 3 / 8, 1 / 8]), (True, [1 / 4, 1 / 4, 1 / 4, 1 / 4])]
+)
+def test_a_varied_density_makes_every_count_as_likely_in_training_alone(vary_density, shares):
+    task = icl.BinarySumTask(length=3, batch_size=30_000, vary_density=vary_density)
+    batch = task.batch("train", 0)
+    counts = batch.inputs[batch.loops == 3, :3].sum(dim=-1)
+    assert (counts.bincount() / len(counts)).tolist() == pytest.approx(shares, abs=0.02)
+    own, fair = (next(iter(each.held_out("test", 64))) for each in (task, icl.BinarySumTask(length=3)))
+    assert own.inputs.equal(fair.inputs)
+
+
 def test_next_token_answers_are_decoded_greedily_and_never_read():
     task = icl.CopyTask(length=4, format="next_token")
     torch.manual_seed(0)
