@@ -1,5 +1,5 @@
 extends: length/bases/looped
-description: One looped block counts the ones among 19 bits in binary, and on some seeds among 40
+description: One looped block counts the ones among 19 bits in binary, and on most seeds among 40
 cost: 4 minutes on one core
 
 data:
