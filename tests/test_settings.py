@@ -44,7 +44,7 @@ CHANGES = {
     **{"mixture": {"standard": 0.5, "holdout": 0.5}, "classes": 20, "labels": 3, "items": 5, "burstiness": 4},
     **{"bursty_share": 0.1, "zipf": 2, "class_seed": 1, "states": 4, "concentration": 0.1, "rows": 5, "columns": 5},
     **{"hidden_rows": 1, "hidden_columns": 1, "rank": 3, "decay": 0.5, "noise_variance": 0.1, "training_scale": 2},
-    **{"max_training_norm": 0.01, "group": "C3", "test_length": 7, "modulus": 3, "pool": 3},
+    **{"max_training_norm": 0.01, "group": "C3", "test_length": 7, "modulus": 3, "pool": 3, "vary_density": True},
     **{"MazeTask.size": 5, "test_size": 5, "train_puzzles": "puzzle.txt", "test_puzzles": "puzzle.txt"},
     **{"path": "other.npz", "held_out_share": 0.3, "causal": False, "ModularAdditionTask.modulus": 8},
     **{f"DatasetTask.{name}": value for name, value in OWN_DATA.items()},
