@@ -60,7 +60,7 @@ def command(*arguments: str) -> Draw:
 
 
 def lengths(out: Path) -> None:
-    seeds = {"parity": range(13, 16), "copy": range(10, 13), "addition": range(10, 13)}
+    seeds = {"parity": range(13, 16), "copy": range(10, 13), "addition": range(30, 33)}
     runs = [(task, trained(f"length/{task}", seed)) for task, each in seeds.items() for seed in each]
     icl.plot(*(run for _, run in runs), labels=[task for task, _ in runs], out=out)
 

@@ -56,7 +56,7 @@ CHANGES = {
     **{"positions": (NO_POSITIONS, icl.RotaryPositions()), "PrefixMask.length": 3, "post_norm": True, "dropout": 0.5},
     # Mixers.
     **{"log_scaling": True, "product_mask": icl.WindowMask(2), "expand": 1, "state_size": 3, "updates": 3},
-    **{"qk_norm": True, "negative_eigenvalues": True, "DeltaProduct.negative_eigenvalues": False},
+    **{"qk_norm": True, "jitter": 3, "negative_eigenvalues": True, "DeltaProduct.negative_eigenvalues": False},
     # Loops.
     **{"loops": icl.FixedLoops(2), "halting": icl.FixedHalting(2), "injection": False, "gradient_window": 1},
     **{"loss_window": 2, "hold": 1, "checkpointing": True, "FixedLoops.loops": 2, "FixedHalting.loops": 2},

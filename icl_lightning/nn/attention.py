@@ -111,13 +111,16 @@ class Attention(MultiHead, ABC):
 class SoftmaxAttentionLayer(Attention):
     """`softmax(Q K^T / sqrt(channels)) V`. A query that may see no key gets zeros."""
 
-    def __init__(self, shape: MixerShape, log_scaling: bool, qk_norm: bool) -> None:
+    def __init__(self, shape: MixerShape, log_scaling: bool, qk_norm: bool, jitter: float) -> None:
         super().__init__(shape)
-        self.log_scaling, self.qk_norm = log_scaling, qk_norm
+        self.log_scaling, self.qk_norm, self.jitter = log_scaling, qk_norm, jitter
 
     def mix(self, query: Tensor, key: Tensor, value: Tensor, visible: Visible, hidden: Tensor) -> Tensor:
         if self.qk_norm:
             query, key = (F.rms_norm(each, each.shape[-1:], eps=1e-6).to(value.dtype) for each in (query, key))
+        if self.training and self.jitter > 1:
+            exponents = 2 * torch.rand(*query.shape[:2], 1, 1, device=query.device) - 1
+            query = (query * self.jitter**exponents).to(query.dtype)
         if self.pattern.visitor is None and (neighbours := visible.few_neighbours(key)) is not None:
             return self._mix_neighbours(query, key, value, neighbours)
         causal = visible.causal and visible.present is None

@@ -39,13 +39,16 @@ class SoftmaxAttention(Mixer):
         log_scaling: Multiply a query's scores by `log(max(keys, 2)) / log 8`, for the number of keys that it sees,
             so that attention stays sharp on longer inputs (Chiang and Cholak, 2022; Nakanishi, 2025).
         qk_norm: Divide each query and key by its root mean square, which bounds the scores.
+        jitter: In training, multiply the scores of each example and head by a factor that is log-uniform from
+            `1 / jitter` to `jitter`. So the model cannot rely on how thinly attention spreads, which length changes.
     """
 
-    def __init__(self, *, log_scaling: bool = False, qk_norm: bool = False) -> None:
-        self.log_scaling, self.qk_norm = log_scaling, qk_norm
+    def __init__(self, *, log_scaling: bool = False, qk_norm: bool = False, jitter: float = 1.0) -> None:
+        check_range("jitter", jitter, 1, 100)
+        self.log_scaling, self.qk_norm, self.jitter = log_scaling, qk_norm, jitter
 
     def build(self, shape: MixerShape) -> nn.Module:
-        return SoftmaxAttentionLayer(shape, self.log_scaling, self.qk_norm)
+        return SoftmaxAttentionLayer(shape, self.log_scaling, self.qk_norm, self.jitter)
 
 
 class LinearAttention(Mixer):

@@ -1,6 +1,6 @@
 extends: length/bases/looped
 description: One looped block learns to add numbers of 19 bits, and adds 100 with no loop count given
-cost: 7 minutes on one core
+cost: 4 minutes on one core
 
 data:
   class_path: icl_lightning.AdditionTask
@@ -11,16 +11,17 @@ data:
     validation_examples: 128
     curriculum:
       class_path: icl_lightning.RampCurriculum
-      init_args: {start: {length: 2}, increment: {length: 1}, every: 70}
+      init_args: {start: {length: 2}, increment: {length: 1}, every: 85}
 
 model:
   width: 64
+  mlp_ratio: 2
   gated_mlp: true
   injection: false
-  # Without the scaling, attention spreads thinner on longer inputs, and some seeds fail at 40 bits.
-  mixer: {class_path: icl_lightning.SoftmaxAttention, init_args: {log_scaling: true}}
+  # Attention spreads thinner on longer inputs. The jitter teaches the model not to mind.
+  mixer: {class_path: icl_lightning.SoftmaxAttention, init_args: {jitter: 2.5}}
 
-trainer: {max_steps: 2000}
+trainer: {max_steps: 2300}
 
 evaluate:
   standard: {data: {test_lengths: [10, 19, 30, 40, 60, 100]}}

@@ -1,6 +1,6 @@
 extends: [length/copy, length/variants/no-convolution]
 description: The paper's kind of model, with no convolution and no positions, learns to copy 19 bits and copies 30
-cost: 7 minutes on one core
+cost: 6 minutes on one core
 
 data: {curriculum: {every: 70}}
 
@@ -8,10 +8,11 @@ model:
   layers: 2
   width: 64
   heads: 16
-  mixer: {class_path: icl_lightning.SoftmaxAttention, init_args: {log_scaling: true}}
+  # Without the jitter and the dropout, some seeds fail at 30 bits.
+  mixer: {class_path: icl_lightning.SoftmaxAttention, init_args: {log_scaling: true, jitter: 1.3}}
   norm: rms
   gated_mlp: true
-  dropout: 0.05  # Without it, two seeds of five fail at 30 bits.
+  dropout: 0.05
   optimizer: {weight_decay: 0.1}
 
 trainer: {max_steps: 2400}

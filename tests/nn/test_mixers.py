@@ -241,3 +241,18 @@ def test_log_scaling_counts_the_keys_that_a_query_sees(tokens, mask, padding, rn
         seen = slice(padding, tokens if isinstance(mask, icl.FullMask) else token + 1)
         scores = key[seen] @ query[token] / 2 * math.log(max(len(key[seen]), 2), 8)
         assert_close(found[0, token], layer.out(scores.softmax(dim=0) @ value[seen]))
+
+
+def test_jitter_scales_the_scores_log_uniformly_and_only_in_training(rng):
+    layer = icl.SoftmaxAttention(jitter=4).build(icl.MixerShape(width=4, heads=2, length=2)).double()
+    hidden, patterns = torch.randn(1, 2, 4, generator=rng).double().expand(2000, -1, -1), []
+    layer.pattern.visitor = lambda pattern: patterns.append(pattern) or pattern
+    for training in (True, False):
+        layer.train(training)(hidden, Visible(icl.CausalMask()))
+    query, key, _ = layer.split_heads(hidden)
+    gap = (query[:, :, 1] * (key[:, :, 1] - key[:, :, 0])).sum(dim=-1) / math.sqrt(2)
+    trained, predicted = (pattern[:, :, 1, 1].logit() / gap for pattern in patterns)  # Each head's factor.
+    assert_close(predicted, torch.ones_like(predicted))
+    shares = torch.linspace(0, 1, 5, dtype=torch.float64)
+    assert_close(trained.log2().quantile(shares), 4 * shares - 2, atol=0.1, rtol=0)
+    assert torch.corrcoef(trained.log().T)[0, 1].abs() < 0.1

@@ -1,6 +1,6 @@
 format: 2
 description: One looped block learns to add numbers of 19 bits, and adds 100 with no loop count given
-cost: 7 minutes on one core
+cost: 4 minutes on one core
 seed: 0
 data:
   class_path: icl_lightning.AdditionTask
@@ -18,7 +18,7 @@ data:
           length: 2
         increment:
           length: 1
-        every: 70
+        every: 85
     eval_seed: 0
     validation_examples: 128
 model:
@@ -50,8 +50,9 @@ model:
     mixer:
       class_path: icl_lightning.SoftmaxAttention
       init_args:
-        log_scaling: true
+        log_scaling: false
         qk_norm: false
+        jitter: 2.5
     gated: false
     convolution: 2
     mlp_ratio: 2
@@ -91,7 +92,7 @@ compile: false
 trainer:
   gradient_clip_val: 1.0
   precision: 32-true
-  max_steps: 2000
+  max_steps: 2300
 checkpoints:
   every: 500
   keep_every: 0
