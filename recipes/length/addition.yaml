@@ -15,7 +15,6 @@ data:
 
 model:
   width: 64
-  mlp_ratio: 2
   gated_mlp: true
   injection: false
   # Attention spreads thinner on longer inputs. The jitter teaches the model not to mind.
