@@ -1,5 +1,5 @@
 description: Least squares at d = 20 with softmax attention, to the published error
-cost: 23 minutes on one core with bfloat16
+cost: 20 minutes on one core with bfloat16
 seed: 0
 
 data:
