@@ -1,5 +1,5 @@
 extends: [length/copy, length/variants/no-convolution]
-description: The paper's kind of model, with no convolution and no positions, learns to copy 19 bits and copies 30
+description: The paper's kind of model, with no convolution and no positions, learns to copy 19 bits, and on most seeds 30
 cost: 6 minutes on one core
 
 data: {curriculum: {every: 70}}
@@ -8,7 +8,7 @@ model:
   layers: 2
   width: 64
   heads: 16
-  # Without the jitter and the dropout, some seeds fail at 30 bits.
+  # The jitter and the dropout lengthen its reach.
   mixer: {class_path: icl_lightning.SoftmaxAttention, init_args: {log_scaling: true, jitter: 1.3}}
   norm: rms
   gated_mlp: true
