@@ -1,4 +1,4 @@
-"""What a release stored keeps working. The files in `stored/` were written by 0.1, or by 0.2 where they say so."""
+"""What a release stored keeps working. In `stored/`, 0.3 wrote format 2, and 0.1 or the named release the rest."""
 
 import shutil
 from copy import deepcopy
@@ -15,7 +15,7 @@ from icl_lightning.run.recipes.config import flatten, shipped_recipes
 from icl_lightning.run.recipes.recipe import load_recipe
 
 STORED = ROOT / "tests/stored"
-RUNS = sorted(path.parent.name for path in STORED.glob("format-1-*/run.json"))
+RUNS = sorted(path.parent.name for path in STORED.glob("format-?-*/run.json"))
 LEAKING = "format-1-v0.2-halting"  # Its rule chose one loop for a whole prompt, from inputs that hold answers.
 
 
@@ -48,6 +48,13 @@ def test_a_stored_run_continues_to_the_weights_and_results_that_the_release_reac
     # Another processor rounds in another way, which the optimisers' normalised steps enlarge.
     torch.testing.assert_close(weights("run"), weights(STORED / name), atol=1e-3, rtol=0)
     assert_same_rows(load_run("run").results, load_run(STORED / name).results, rel=0.02, abs=1e-3)
+
+
+def test_a_stored_sweep_opens_with_its_rows_and_members():
+    sweep = icl_lightning.load_sweep(STORED / "sweep-v0.3")
+    members = {labels["model.width"]: run for labels, run in sweep.runs()}
+    assert [run.model.read_out.in_features for run in members.values()] == [4, 8]
+    assert sweep.rows == [*members["4"].results, *members["8"].results]
 
 
 def test_a_stored_run_that_leaked_is_not_scored_again_until_its_rule_is_mended(icl):

@@ -1,0 +1,94 @@
+format: 2
+description: ''
+cost: ''
+seed: 0
+data:
+  class_path: icl_lightning.FunctionTask
+  init_args:
+    dims: 2
+    points: 4
+    functions:
+      class_path: icl_lightning.LinearFunctions
+      init_args: {}
+    inputs:
+      class_path: icl_lightning.GaussianInputs
+      init_args: {}
+    queries: null
+    noise: 0.0
+    input_scale: 1.0
+    weight_scale: 1.0
+    function_pool: null
+    prompt_pool: null
+    score_from: 0
+    score_every: 1
+    loss: squared_error
+    batch_size: 4
+    curriculum: null
+    eval_seed: 0
+    validation_examples: 4
+model:
+  class_path: icl_lightning.Transformer
+  init_args:
+    layers: 1
+    width: 4
+    heads: 1
+    mixer: softmax
+    gated: false
+    convolution: null
+    mlp_ratio: 2
+    gated_mlp: false
+    norm: layer
+    post_norm: false
+    final_norm: true
+    bias: false
+    dropout: 0.0
+    init_std: 0.08
+    mask:
+      class_path: icl_lightning.CausalMask
+      init_args: {}
+    positions:
+      class_path: icl_lightning.LearnedPositions
+      init_args:
+        length: null
+    tokens: paired
+    soft_signs: false
+    optimizer:
+      class_path: icl_lightning.Muon
+      init_args:
+        lr: 0.01
+        momentum: 0.95
+        weight_decay: 0.0
+        adam_lr: 0.003
+        betas:
+        - 0.9
+        - 0.99
+    schedule:
+      class_path: icl_lightning.RateSchedule
+      init_args:
+        warmup_steps: 50
+        decay: linear
+        decay_share: 1.0
+init_from: null
+compile: auto
+trainer:
+  max_steps: 2
+  precision: 32-true
+  logger: false
+checkpoints:
+  every: 500
+  keep_every: 0
+  keep_per_decade: 0
+evaluate:
+  standard:
+    examples: 4
+    solvers:
+      least_squares:
+        class_path: icl_lightning.LeastSquares
+        init_args: {}
+    data: {}
+    model: {}
+    shifts: []
+    track: []
+    split: test
+    step: null
+expect: []
