@@ -15,10 +15,10 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from icl_lightning import FleqMachine, FunctionBlock, MatrixProduct, SigmoidSum, SubleqMachine, load_program
-from icl_lightning.core.figures import save_figure, tidy
 from icl_lightning.families.computer import DEFAULT_LARGEST
 from icl_lightning.families.computer.blocks import standard_blocks
 from icl_lightning.families.computer.fleq_language import parse
+from icl_lightning.report.figures import save_figure, tidy
 
 SIZE = 8
 STANDARD = standard_blocks(DEFAULT_LARGEST)

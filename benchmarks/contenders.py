@@ -14,11 +14,11 @@ from race import AfterStep
 from torch import Tensor, nn
 
 from icl_lightning import FunctionTask, Predictor, Task, evaluate
+from icl_lightning.config.read import parse_flags
 from icl_lightning.core.hardware import has_fast_bfloat16
-from icl_lightning.run.recipes.config import parse_flags
-from icl_lightning.run.recipes.recipe import load_recipe
-from icl_lightning.run.single import trainer as speed
-from icl_lightning.run.single.fit import fit
+from icl_lightning.run import trainer as speed
+from icl_lightning.run.fit import fit
+from icl_lightning.run.recipe import load_recipe
 
 BATCH_SIZE = 64
 MATRIX_SIDE = 2048

@@ -25,9 +25,9 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 
 from icl_lightning import fit
+from icl_lightning.config.read import parse_flags, shipped_recipes
 from icl_lightning.core.hardware import unusable_gpu
-from icl_lightning.run.recipes.config import parse_flags, shipped_recipes
-from icl_lightning.run.single.folder import versions
+from icl_lightning.run.folder import versions
 
 ROOT = Path(__file__).resolve().parent.parent
 PARTS = ("benchmark", "tests", "recipes")

@@ -9,8 +9,8 @@ from statistics import median
 
 from race import AfterStep, Contender
 
-from icl_lightning.nn import looped
-from icl_lightning.run.recipes.recipe import load_recipe
+from icl_lightning.nn.loop import model as looped
+from icl_lightning.run.recipe import load_recipe
 
 STEPS, ROUNDS = 12, 7
 

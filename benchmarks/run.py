@@ -16,9 +16,9 @@ import contenders
 import torch
 from race import Contender, megabytes
 
+from icl_lightning.config.read import read_recipe
 from icl_lightning.core.hardware import has_fast_bfloat16
-from icl_lightning.run.recipes.config import read_recipe
-from icl_lightning.run.single.folder import versions
+from icl_lightning.run.folder import versions
 
 SIZES = {"tiny": (3, 64, 2), "small": (6, 128, 4), "standard": (12, 256, 8)}  # Layers, width, heads.
 TARGET_ERROR = 0.02

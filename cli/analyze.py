@@ -10,10 +10,11 @@ import docstring_parser
 import typer
 from typer.core import TyperGroup
 
-from icl_lightning.core.errors import UsageError
-from icl_lightning.core.results import Report, Row, TextTable
-from icl_lightning.run.single import analyze as analyses
-from icl_lightning.run.single.folder import RunFolder
+from icl_lightning.core.rows import Row
+from icl_lightning.errors import UsageError
+from icl_lightning.report.results_file import Report, TextTable
+from icl_lightning.run import analyze as analyses
+from icl_lightning.run.folder import RunFolder
 
 from .options import Allow, NewFolder, Run
 from .printing import print_results, print_table, quoted, say

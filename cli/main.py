@@ -9,10 +9,10 @@ from typing import Annotated, Literal
 import typer
 
 import icl_lightning as icl
-from icl_lightning.core.errors import RunFailed, UsageError
-from icl_lightning.run.many.grids import parse_grid
-from icl_lightning.run.recipes import config
-from icl_lightning.run.recipes.yaml_text import format_yaml
+from icl_lightning.config import read as config
+from icl_lightning.config.yaml_text import format_yaml
+from icl_lightning.errors import RunFailed, UsageError
+from icl_lightning.run.sweeps.grids import parse_grid
 
 from .analyze import analyze
 from .complete import complete
@@ -57,7 +57,7 @@ def fit(
     if print_config:
         print(format_yaml(icl.resolve_recipe(recipe, overrides, resume=resume, allow=allow or [])), end="")
         return
-    from icl_lightning.run.single.trainer import keep_freed_memory
+    from icl_lightning.run.trainer import keep_freed_memory
 
     keep_freed_memory()  # It cannot be undone, so `icl.fit` leaves it to the program that owns the process.
     run = icl.fit(recipe, overrides, out=out, resume=resume, allow=allow or [], relaunch=True)

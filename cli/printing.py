@@ -14,8 +14,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from icl_lightning.core.results import Row, TextTable
-from icl_lightning.run.single.results import Verdict
+from icl_lightning.core.rows import Row
+from icl_lightning.report.results_file import TextTable
+from icl_lightning.run.results import Verdict
 
 _ROWS_SHOWN = 4
 _MAX_SUMMARY_ROWS = 500

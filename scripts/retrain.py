@@ -16,9 +16,9 @@ import typer
 from torch.utils.tensorboard import SummaryWriter
 
 import icl_lightning as icl
-from icl_lightning.run.recipes.yaml_text import format_yaml
-from icl_lightning.run.single.folder import RunFolder
-from icl_lightning.run.single.pretrained import ROOT, pretrained_names
+from icl_lightning.config.yaml_text import format_yaml
+from icl_lightning.run.folder import RunFolder
+from icl_lightning.run.pretrained import ROOT, pretrained_names
 
 _FOR_PREDICTING = ("state_dict", "global_step", "pytorch-lightning_version", "icl_model", "icl")
 

@@ -229,12 +229,12 @@ def runs():
             strategy = SingleDeviceStrategy(device, accelerator=AnyDevice())
             return Trainer(**arguments | {"accelerator": "auto", "strategy": strategy})
 
-        with TemporaryDirectory() as folder, patch("icl_lightning.run.single.trainer.Trainer", trainer):
+        with TemporaryDirectory() as folder, patch("icl_lightning.run.trainer.Trainer", trainer):
             icl.fit(recipe, {"trainer.max_steps": 1}, out=folder)
             run = icl.fit(resume=folder, overrides={"trainer.max_steps": 2})
             from_device(checkpoint(folder), torch.device("cpu"))
             assert how_it_ran(folder)["device"] == device.type
-            with patch("icl_lightning.run.single.stored.default_device", lambda _: device):
+            with patch("icl_lightning.run.stored_run.default_device", lambda _: device):
                 lines = list(icl.export_predictions(folder))
             return [row.value for row in run.results], len(lines)
 

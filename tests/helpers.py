@@ -16,7 +16,7 @@ from lightning import Trainer
 
 import icl_lightning
 from icl_lightning import Batch, Spec, Task
-from icl_lightning.run.single.evaluate import Setup
+from icl_lightning.run.evaluations import Setup
 
 ROOT = Path(__file__).parent.parent
 ICL = str(Path(sysconfig.get_path("scripts")) / "icl")

@@ -12,7 +12,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import icl_lightning as icl
-from icl_lightning.run.single.trainer import Compiler
+from icl_lightning.run.trainer import Compiler
 
 
 class SGD(icl.Optimizer):
@@ -82,7 +82,7 @@ def train(name, **arguments):
 
 
 if __name__ == "__main__":
-    from icl_lightning.run.single.sharding import ShardedStrategy
+    from icl_lightning.run.sharding import ShardedStrategy
 
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")

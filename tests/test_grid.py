@@ -7,9 +7,9 @@ import torch
 from helpers import public_subclasses
 
 import icl_lightning as icl
-from icl_lightning.run.recipes.config import shipped_recipes
-from icl_lightning.run.recipes.recipe import load_recipe
-from icl_lightning.run.single.evaluate import shifted_tasks
+from icl_lightning.config.read import shipped_recipes
+from icl_lightning.run.evaluations import shifted_tasks
+from icl_lightning.run.recipe import load_recipe
 
 SMALL = {
     "FunctionTask": {"dims": 2, "points": 4},

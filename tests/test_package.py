@@ -17,8 +17,9 @@ import icl_lightning
 PACKAGE = ROOT / "icl_lightning"
 FAMILIES = [path.name for path in (PACKAGE / "families").iterdir() if (path / "__init__.py").exists()]
 # A room may import only itself and those on a lower floor.
-FLOORS = [["core"], ["nn"], ["run", "interpret", "tables"], ["families"], ["cli"]]
-CORE = [room for rooms in FLOORS[:3] for room in rooms]
+FLOORS = [["config"], ["core"], ["nn", "report"], ["run", "interpret", "tables"], ["families"], ["cli"]]
+CORE = [room for rooms in FLOORS[:-2] for room in rooms]
+GROUND = ["errors", "files"]
 
 
 def imports(folder):
@@ -44,12 +45,12 @@ def test_imports_point_one_way():
     edges = {(room, name.split(".")[0]) for room, folder in folders.items() for name in imports(folder)}
     assert ("run", "core") in edges
     # Any other name is an export of the package, which only families and the command line import.
-    assert [(a, b) for a, b in edges if a != b and floor[a] <= floor.get(b, floor["run"])] == []
+    assert [(a, b) for a, b in edges if b not in (a, *GROUND) and floor[a] <= floor.get(b, floor["run"])] == []
 
 
-def test_recipes_know_of_no_run_and_one_run_of_no_other():
-    for lower, higher in (("recipes", "single"), ("recipes", "many"), ("single", "many")):
-        assert [name for name in imports(PACKAGE / "run" / lower) if name.startswith(f"run.{higher}")] == []
+def test_one_run_knows_of_no_sweep():
+    needed = {name for path in (PACKAGE / "run").glob("*.py") for name in imports(path)}
+    assert "run.folder.RunFolder" in needed and [name for name in needed if name.startswith("run.sweeps")] == []
 
 
 def test_no_modules_import_each_other_in_a_circle():
@@ -92,7 +93,7 @@ def test_the_core_names_no_family():
     owned = re.findall(r"from \.families\..* import ([A-Z]\w+)", (PACKAGE / "__init__.pyi").read_text())
     names = re.compile(rf"\b({'|'.join(owned)})\b|\b({'|'.join(FAMILIES)})/|families\.({'|'.join(FAMILIES)})")
     files = [path for room in CORE for path in (PACKAGE / room).rglob("*.py")]
-    files.remove(PACKAGE / "core/migrations.py")  # It must name whatever a release stored.
+    files.remove(PACKAGE / "config/migrate.py")  # It must name whatever a release stored.
     code = {path.name: re.sub(r'(?s)""".*?"""', "", path.read_text()) for path in files}  # A docstring may cite one.
     assert "FunctionTask" in owned
     assert [(name, found[0]) for name, text in code.items() if (found := names.search(text))] == []

@@ -15,8 +15,8 @@ from helpers import ROOT, weights
 
 import icl_lightning
 from icl_lightning import LengthTask, evaluate, list_recipes, load_run, resolve_recipe
-from icl_lightning.run.single import pretrained
-from icl_lightning.run.single.results import judge
+from icl_lightning.run import pretrained
+from icl_lightning.run.results import judge
 
 NAMES = [each.name for each in list_recipes() if each.pretrained]
 LINEAR = "pretrained:regression/linear"

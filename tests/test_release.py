@@ -10,9 +10,9 @@ from helpers import ROOT, plain_trainer, weights
 
 import icl_lightning
 from icl_lightning import Model, evaluate, load_run, resolve_recipe
-from icl_lightning.core.migrations import FORMER, migrate_checkpoint
-from icl_lightning.run.recipes.config import flatten, shipped_recipes
-from icl_lightning.run.recipes.recipe import load_recipe
+from icl_lightning.config.migrate import FORMER, migrate_checkpoint
+from icl_lightning.config.read import flatten, shipped_recipes
+from icl_lightning.run.recipe import load_recipe
 
 STORED = ROOT / "tests/stored"
 RUNS = sorted(path.parent.name for path in STORED.glob("format-?-*/run.json"))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from icl_lightning.core.contracts import Batch
-from icl_lightning.core.errors import UsageError, root_cause, suggest
+from icl_lightning.errors import UsageError, root_cause, suggest
 
 NAMES = ("inputs", "targets", "scored")
 MAX_BYTES = 2**33

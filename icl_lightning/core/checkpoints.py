@@ -12,11 +12,11 @@ from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hpara
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor, nn
 
-from icl_lightning.core.arguments import Recorded, class_path, describe, is_unrecorded, walk
-from icl_lightning.core.errors import UsageError, blaming
-from icl_lightning.core.imports import Allow, Imports
-from icl_lightning.core.instantiate import Instantiator
-from icl_lightning.core.migrations import FORMAT, migrate_checkpoint
+from icl_lightning.config.allow import Allow, Imports
+from icl_lightning.config.build import Instantiator
+from icl_lightning.config.describe import Recorded, class_path, describe, is_unrecorded, walk
+from icl_lightning.config.migrate import FORMAT, migrate_checkpoint
+from icl_lightning.errors import UsageError, blaming
 
 Checkpoint = dict[str, Any]
 

@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 import torch
 from torch import Tensor
 
-from icl_lightning.core.arguments import Recorded
-from icl_lightning.core.errors import UsageError
+from icl_lightning.config.describe import Recorded
 from icl_lightning.core.losses import Loss
+from icl_lightning.errors import UsageError
 
 
 class Batch(NamedTuple):

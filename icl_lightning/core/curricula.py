@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 
-from icl_lightning.core.arguments import Recorded
-from icl_lightning.core.errors import UsageError, check_range
+from icl_lightning.config.describe import Recorded
+from icl_lightning.errors import UsageError, check_range
 
 
 class Curriculum(Recorded, ABC):

@@ -11,9 +11,9 @@ from torch.utils.data import Dataset
 
 from icl_lightning.core.arrays import as_examples, gather_examples, read_examples, refuse_rows
 from icl_lightning.core.contracts import Batch, Spec
-from icl_lightning.core.errors import UsageError, blaming, check_range
 from icl_lightning.core.randomness import generator
 from icl_lightning.core.task import HELD_OUT_BATCH_SIZE, Split, Task
+from icl_lightning.errors import UsageError, blaming, check_range
 
 MAX_CLASSES = 2**18
 _SPLIT_KEY, _EPOCH_KEY = 5, 6

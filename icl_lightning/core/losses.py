@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from icl_lightning.core.arguments import Recorded
-from icl_lightning.core.errors import UsageError, suggest
+from icl_lightning.config.describe import Recorded
+from icl_lightning.errors import UsageError, suggest
 
 
 class Loss(Recorded, ABC):

@@ -7,19 +7,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from icl_lightning.core.arguments import Recorded
+from icl_lightning.config.describe import Recorded
+from icl_lightning.config.migrate import migrate_checkpoint
 from icl_lightning.core.carried import Carried, CarriedParts
 from icl_lightning.core.checkpoints import add_description, load_model
 from icl_lightning.core.contracts import Batch, Spec, call, check_predictions
-from icl_lightning.core.errors import UsageError
 from icl_lightning.core.evaluation import answer
 from icl_lightning.core.hardware import has_fast_bfloat16
-from icl_lightning.core.logs import LoggedModule
+from icl_lightning.core.logged_module import LoggedModule
 from icl_lightning.core.losses import as_loss, position_losses
-from icl_lightning.core.migrations import migrate_checkpoint
 from icl_lightning.core.optimizers import Muon, MuonAdamW, Optimizer, RateSchedule, Scheduler
 from icl_lightning.core.stream import counts_epochs
 from icl_lightning.core.task import Task
+from icl_lightning.errors import UsageError
 
 
 class Model(Recorded, LoggedModule, ABC):

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from icl_lightning.core.arguments import Recorded
-from icl_lightning.core.errors import UsageError, check_range, suggest
+from icl_lightning.config.describe import Recorded
 from icl_lightning.core.hardware import shard_like
+from icl_lightning.errors import UsageError, check_range, suggest
 
 _DECAYS = {
     "linear": lambda progress: 1 - progress,

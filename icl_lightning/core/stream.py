@@ -8,7 +8,7 @@ from lightning import Trainer
 from lightning.pytorch import callbacks
 
 from icl_lightning.core.contracts import Batch
-from icl_lightning.core.errors import UsageError
+from icl_lightning.errors import UsageError
 
 _IDLE_VALUES: dict[str, tuple[int | None, ...]] = {
     "max_epochs": (None, -1),

@@ -11,13 +11,13 @@ import torch
 from lightning import LightningDataModule
 from torch import Tensor
 
-from icl_lightning.core.arguments import Recorded
+from icl_lightning.config.describe import Recorded
 from icl_lightning.core.contracts import Batch, Solver, Spec
 from icl_lightning.core.curricula import Curriculum
-from icl_lightning.core.errors import UsageError, check_range, suggest
 from icl_lightning.core.losses import Loss, position_losses
 from icl_lightning.core.randomness import generator
 from icl_lightning.core.stream import HeldOutSet, TrainingStream, check_batch_splits, check_trainer
+from icl_lightning.errors import UsageError, check_range, suggest
 
 Split = Literal["train", "validation", "test", "pool"]
 """The pool holds examples from what training draws on, for a task that `has_pool`."""

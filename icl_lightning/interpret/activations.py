@@ -24,7 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Batch
-from icl_lightning.core.errors import UsageError, check_range, suggest
+from icl_lightning.errors import UsageError, check_range, suggest
 from icl_lightning.nn.blocks import Block
 from icl_lightning.nn.hooks import HookPoint
 

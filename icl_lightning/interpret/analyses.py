@@ -14,17 +14,19 @@ from torch import Tensor
 
 import icl_lightning as icl
 from icl_lightning.core.contracts import Batch
-from icl_lightning.core.errors import UsageError, check_range, suggest
-from icl_lightning.core.evaluation import Means, directions
-from icl_lightning.core.figures import COLOURS, curves, draw, draw_rows, literal, tidy
+from icl_lightning.core.evaluation import directions
+from icl_lightning.core.means import Means
 from icl_lightning.core.model import Model
 from icl_lightning.core.randomness import seeded
-from icl_lightning.core.results import MODEL, Report, Row, TextTable
+from icl_lightning.core.rows import MODEL, Row
 from icl_lightning.core.task import QueryTask
+from icl_lightning.errors import UsageError, check_range, suggest
 from icl_lightning.interpret.activations import capture
 from icl_lightning.interpret.tracing import MAX_LOOPS, trace_query
-from icl_lightning.nn.halting import ConfidenceHalting, FixedHalting
-from icl_lightning.nn.looped import LoopedModel
+from icl_lightning.nn.loop.halting import ConfidenceHalting, FixedHalting
+from icl_lightning.nn.loop.model import LoopedModel
+from icl_lightning.report.figures import COLOURS, curves, draw, draw_rows, literal, tidy
+from icl_lightning.report.results_file import Report, TextTable
 
 MAX_MAPS = 256
 MAX_EXAMPLES = 2**16

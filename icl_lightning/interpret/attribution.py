@@ -14,8 +14,8 @@ from einops import einsum
 from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Batch
-from icl_lightning.core.errors import UsageError, check_range
 from icl_lightning.core.randomness import seeded
+from icl_lightning.errors import UsageError, check_range
 from icl_lightning.interpret.activations import capture, check_pair, patch, token_at, visit
 from icl_lightning.nn.blocks import Block, ScaleFree, Stack
 

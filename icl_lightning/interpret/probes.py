@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Batch
-from icl_lightning.core.errors import UsageError, check_range
 from icl_lightning.core.randomness import generator, seeded
+from icl_lightning.errors import UsageError, check_range
 from icl_lightning.interpret.activations import capture, patch, token_at
-from icl_lightning.nn.halting import FixedHalting
-from icl_lightning.nn.looped import LoopedModel
+from icl_lightning.nn.loop.halting import FixedHalting
+from icl_lightning.nn.loop.model import LoopedModel
 
 MAX_PROBE_NUMBERS = 2**29
 _PENALTY = 1e-4

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Batch
-from icl_lightning.core.errors import UsageError, check_range
+from icl_lightning.errors import UsageError, check_range
 from icl_lightning.interpret.activations import capture, check_pair, patch, token_at
 
 

@@ -8,12 +8,12 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from icl_lightning.core.contracts import Batch
-from icl_lightning.core.errors import check_range
 from icl_lightning.core.randomness import seeded
-from icl_lightning.core.results import Report, TextTable
 from icl_lightning.core.task import QueryTask
-from icl_lightning.nn.halting import ConfidenceHalting, FixedHalting, OracleHalting
-from icl_lightning.nn.looped import LoopedModel
+from icl_lightning.errors import check_range
+from icl_lightning.nn.loop.halting import ConfidenceHalting, FixedHalting, OracleHalting
+from icl_lightning.nn.loop.model import LoopedModel
+from icl_lightning.report.results_file import Report, TextTable
 
 MAX_LOOPS = 10_000
 _MAX_LINES = 100

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from icl_lightning.core.errors import UsageError, check_range
+from icl_lightning.errors import UsageError, check_range
 from icl_lightning.nn.attention import MultiHead
 from icl_lightning.nn.masks import CausalMask, Mask, Visible
 from icl_lightning.nn.recurrences import LSTMLayer

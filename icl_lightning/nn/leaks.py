@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Batch, Predictor, Spec, check_predictions
-from icl_lightning.core.errors import Leak, UsageError
 from icl_lightning.core.evaluation import predict
 from icl_lightning.core.randomness import seeded
 from icl_lightning.core.task import Task
-from icl_lightning.nn.halting import ConvergenceHalting, FixedHalting, HaltingRule, OracleHalting, at_positions
-from icl_lightning.nn.learned_halting import TrainableHalting
-from icl_lightning.nn.looped import LoopedModel
+from icl_lightning.errors import Leak, UsageError
+from icl_lightning.nn.loop.halting import ConvergenceHalting, FixedHalting, HaltingRule, OracleHalting, at_positions
+from icl_lightning.nn.loop.learned_halting import TrainableHalting
+from icl_lightning.nn.loop.model import LoopedModel
 from icl_lightning.nn.masks import Mask
 from icl_lightning.nn.sequence import SequenceModel
 from icl_lightning.nn.transformer import Transformer

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from icl_lightning.core.arguments import Recorded
-from icl_lightning.core.errors import check_range
+from icl_lightning.config.describe import Recorded
+from icl_lightning.errors import check_range
 
 
 class Mask(Recorded, ABC):

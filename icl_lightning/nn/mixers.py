@@ -6,8 +6,8 @@ from typing import Literal
 
 from torch import nn
 
-from icl_lightning.core.arguments import Recorded
-from icl_lightning.core.errors import UsageError, check_range, suggest
+from icl_lightning.config.describe import Recorded
+from icl_lightning.errors import UsageError, check_range, suggest
 from icl_lightning.nn.attention import DeltaRuleLayer, LinearAttentionLayer, MixerShape, SoftmaxAttentionLayer
 from icl_lightning.nn.masks import CausalMask, Mask, NeighbourMask
 from icl_lightning.nn.positions import Positions
@@ -152,8 +152,6 @@ class DeltaProduct(GatedDeltaNet):
 MixerName = Literal[
     "softmax", "linear", "delta", "recurrent", "lstm", "mamba2", "deltanet", "gated-deltanet", "deltaproduct"
 ]
-OUR_MIXERS = ("linear", "delta", "recurrent")
-"""These are this package's own variants, on which no paper reports."""
 _SHORT_NAMES = {
     "softmax": SoftmaxAttention(),
     "linear": LinearAttention(),

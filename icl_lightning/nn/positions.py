@@ -4,8 +4,8 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from icl_lightning.core.arguments import Recorded
-from icl_lightning.core.errors import UsageError, check_range
+from icl_lightning.config.describe import Recorded
+from icl_lightning.errors import UsageError, check_range
 
 
 class Positions(Recorded):

@@ -15,7 +15,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Spec
-from icl_lightning.core.errors import UsageError, suggest
+from icl_lightning.errors import UsageError, suggest
 
 Layout = Literal["plain", "paired", "interleaved"]
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Batch, Spec, query_by_query
-from icl_lightning.core.errors import check_range
 from icl_lightning.core.hardware import avoids_waiting, full_precision
 from icl_lightning.core.model import Model
+from icl_lightning.errors import check_range
 from icl_lightning.nn.blocks import MAX_WIDTH, Stack
 from icl_lightning.nn.read_in import Layout, ReadIn
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Batch, Spec
-from icl_lightning.core.errors import UsageError, check_range, suggest
+from icl_lightning.errors import UsageError, check_range, suggest
 from icl_lightning.nn.attention import Attention, MixerShape
 from icl_lightning.nn.blocks import MLP, NORMS, Block, Stack, check_size
 from icl_lightning.nn.masks import CausalMask, Mask, NeighbourMask

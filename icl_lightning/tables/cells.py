@@ -6,7 +6,7 @@ import re
 from itertools import islice
 from typing import Literal
 
-from icl_lightning.core.errors import UsageError
+from icl_lightning.errors import UsageError
 
 MAX_CELLS = 10_000_000
 _SEPARATORS = "\t;|, "  # The rarer in labels and numbers, the earlier.

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from icl_lightning.core.errors import UsageError, blaming, check_range
-from icl_lightning.core.files import BOM, read_text
+from icl_lightning.errors import UsageError, blaming, check_range
+from icl_lightning.files import BOM, read_text
 from icl_lightning.tables.cells import find_separator, is_grouped, kind, plain, split_cells, unit, value
 
 MAX_FILE_BYTES = 256 * 2**20

@@ -11,7 +11,7 @@ from torch import nn
 import icl_lightning as icl
 from icl_lightning import FixedHalting, load_run
 from icl_lightning.core.evaluation import directions
-from icl_lightning.core.results import read_results
+from icl_lightning.report.results_file import read_results
 
 TASK = icl.FunctionTask(dims=3, points=6)
 LEARNED = """

@@ -6,9 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from icl_lightning import UsageError
-from icl_lightning.core.figures import curves, draw, save_figures
-from icl_lightning.core.labels import readable_labels
-from icl_lightning.core.results import Row, format_results, read_results
+from icl_lightning.core.rows import Row
+from icl_lightning.report.figures import curves, draw, save_figures
+from icl_lightning.report.labels import readable_labels
+from icl_lightning.report.results_file import format_results, read_results
 
 TABLE = [({}, Row("standard", "model", "error", 10, 0.1 + 0.2, 0.25, 0.5)), ({}, Row("é", "a,b", "n", None, 1, 1, 1))]
 

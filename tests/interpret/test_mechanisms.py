@@ -8,9 +8,9 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from torch.testing import assert_close
 
 import icl_lightning as icl
-from icl_lightning.core.results import read_results
 from icl_lightning.families.computer.layers import SCRATCHPAD
 from icl_lightning.interpret import analyses
+from icl_lightning.report.results_file import read_results
 
 SIZE = 8
 TOKEN, PLACE, PREVIOUS, LOGITS = (slice(SIZE * part, SIZE * (part + 1)) for part in range(4))

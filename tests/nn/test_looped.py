@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import icl_lightning as icl
-from icl_lightning.nn.looping import Loop
+from icl_lightning.nn.loop.halted import Loop
 
 TASK = icl.CopyTask(length=4, batch_size=8)
 BATCH = TASK.batch("train", 0)

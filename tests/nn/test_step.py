@@ -11,7 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import icl_lightning as icl
-from icl_lightning.nn import looped, sequence
+from icl_lightning.nn import sequence
+from icl_lightning.nn.loop import model as looped
 
 SMALL = {"layers": 1, "width": 8, "heads": 2}
 COPY = icl.CopyTask(length=4, batch_size=6)

@@ -6,8 +6,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import icl_lightning as icl
-from icl_lightning.run.recipes.config import parse_flags
-from icl_lightning.run.recipes.recipe import load_recipe
+from icl_lightning.config.read import parse_flags
+from icl_lightning.run.recipe import load_recipe
 
 TASK = icl.FunctionTask(dims=3, points=6)
 

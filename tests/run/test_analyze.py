@@ -13,7 +13,7 @@ import torch
 from helpers import ROOT
 
 from icl_lightning import Means, Report, Row, UsageError, analyze, load_run
-from icl_lightning.core.results import read_results
+from icl_lightning.report.results_file import read_results
 
 MINE = '''
 from __future__ import annotations

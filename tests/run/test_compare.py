@@ -9,12 +9,12 @@ from helpers import Echo, assert_same_weights, snapshot
 
 import icl_lightning
 from icl_lightning import FunctionTask, ParityTask, Row
-from icl_lightning.core.figures import save_figure
-from icl_lightning.run.many.compare import _validation_rank, chance
-from icl_lightning.run.many.summary import Summary
-from icl_lightning.run.many.summary_rows import Outcome, summarize
-from icl_lightning.run.recipes.config import shipped_recipes
-from icl_lightning.run.recipes.recipe import load_recipe
+from icl_lightning.config.read import shipped_recipes
+from icl_lightning.report.figures import save_figure
+from icl_lightning.report.summary import Summary
+from icl_lightning.report.summary_rows import Outcome, summarize
+from icl_lightning.run.recipe import load_recipe
+from icl_lightning.run.sweeps.compare import _validation_rank, chance
 
 MINE = """
 import torch
@@ -214,7 +214,7 @@ def test_the_suite_shows_recall_outgrowing_a_state_and_linear_attention_divergin
 
 def test_plot_takes_labels(icl, tiny_run, monkeypatch):
     drawn = []
-    monkeypatch.setattr("icl_lightning.core.figures.save_figure", lambda figure, *_: drawn.append(figure))
+    monkeypatch.setattr("icl_lightning.report.figures.save_figure", lambda figure, *_: drawn.append(figure))
     icl("plot", tiny_run, tiny_run, "--label=ours", "--label=theirs", "--out=both")
     assert [text.get_text() for text in drawn[0].legends[0].texts][:3] == ["ours", "theirs", "least squares"]
     assert "one label for each" in icl("plot", tiny_run, tiny_run, "--label=ours", status=2).err

@@ -15,7 +15,7 @@ from icl_lightning import (
     fit,
     load_run,
 )
-from icl_lightning.run.single.cost import training_flops, training_record
+from icl_lightning.run.cost import training_flops, training_record
 
 WIDTH = 8
 SIZES = {"layers": 1, "width": WIDTH, "heads": 2, "mlp_ratio": 0, "tokens": "plain"}

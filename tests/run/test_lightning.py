@@ -18,7 +18,7 @@ from lightning.pytorch.plugins import MixedPrecision, TorchCheckpointIO
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from icl_lightning import RunFailed, UsageError, fit, load_run
-from icl_lightning.run.single.folder import RunFolder
+from icl_lightning.run.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("icl")  # For its quick figures.
 SHORT = {"trainer.max_steps": 4, "trainer.val_check_interval": 2, "data.validation_examples": 4}

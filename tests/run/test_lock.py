@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from icl_lightning.run.single import lock
-from icl_lightning.run.single.lock import locked
+from icl_lightning.run import lock
+from icl_lightning.run.lock import locked
 
 
 @pytest.fixture(params=[None, errno.ENOSYS, errno.ENOLCK], ids=["flock", "ENOSYS", "ENOLCK"])

@@ -10,7 +10,7 @@ from helpers import ONE_THREAD, ROOT, assert_same_weights, checkpoint, python, s
 from test_accelerator import DEVICES
 
 from icl_lightning.core.hardware import default_accelerator, unusable_gpu
-from icl_lightning.run.single.folder import RunFolder
+from icl_lightning.run.folder import RunFolder
 
 LINE = ["fit", "--recipe=tiny.yaml", "--out=run"]
 SMALL_MEMORY = """
@@ -41,7 +41,7 @@ class Picky(icl.Mixer):
 settings = {"model.mixer": Picky(), "model.layers": 1, "trainer.max_steps": 2, "trainer.accelerator": "cuda"}
 settings |= {"data.validation_examples": 2, "evaluate.standard.examples": 2}
 if sys.argv[1] == "pretend":
-    import icl_lightning.run.single.trainer as ours
+    import icl_lightning.run.trainer as ours
     pretend_device.register()
     ours._hardware = lambda _: {"accelerator": "auto", "strategy": SingleDeviceStrategy("pretend:0", AnyDevice())}
 with pretend_device.using(sys.argv[1]):
@@ -145,9 +145,7 @@ def test_a_mixer_that_refuses_the_cpu_trains_and_is_evaluated(device):
 
 def test_the_dry_run_checks_for_leaks_once_for_each_layout(icl, monkeypatch):
     checked = []
-    monkeypatch.setattr(
-        "icl_lightning.run.single.evaluate.check_no_leak", lambda model, task, **_: checked.append(task)
-    )
+    monkeypatch.setattr("icl_lightning.run.evaluations.check_no_leak", lambda model, task, **_: checked.append(task))
     others = "{noisy: {data: {noise: 1.0}}, short: {data: {points: 5}}, sparse: {data: {score_every: 2}}}"
     Path("four.yaml").write_text(f"extends: tiny.yaml\nevaluate: {others}")
     icl("fit", "--recipe=four.yaml", "--trainer.max_steps=1")

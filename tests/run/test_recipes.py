@@ -10,13 +10,13 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from icl_lightning import CausalMask, UsageError
-from icl_lightning.core.arguments import UNRECORDED, describe
-from icl_lightning.core.results import Row
-from icl_lightning.run.recipes.config import flatten, parse_flags, shipped_recipes
-from icl_lightning.run.recipes.recipe import Expectation, load_recipe
-from icl_lightning.run.recipes.yaml_text import format_yaml, parse_yaml
-from icl_lightning.run.single.evaluate import dry_run_training
-from icl_lightning.run.single.results import judge
+from icl_lightning.config.describe import UNRECORDED, describe
+from icl_lightning.config.read import flatten, parse_flags, shipped_recipes
+from icl_lightning.config.yaml_text import format_yaml, parse_yaml
+from icl_lightning.core.rows import Row
+from icl_lightning.run.evaluations import dry_run_training
+from icl_lightning.run.recipe import Expectation, load_recipe
+from icl_lightning.run.results import judge
 
 
 def settings(*flags, recipe="tiny.yaml"):

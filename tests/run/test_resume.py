@@ -10,8 +10,8 @@ import torch
 from helpers import assert_same_weights, checkpoint, finish, snapshot, start, wait_for, weights
 
 from icl_lightning import UsageError, fit, load_run
-from icl_lightning.run.recipes.recipe import CheckpointSchedule
-from icl_lightning.run.single.folder import RunFolder
+from icl_lightning.run.folder import RunFolder
+from icl_lightning.run.recipe import CheckpointSchedule
 
 LINE = ["fit", "--recipe=tiny.yaml", "--resume=run"]
 STOPPER = """

@@ -8,8 +8,8 @@ import pytest
 from helpers import ROOT, assert_same_weights, snapshot
 
 from icl_lightning import RunFailed, UsageError, compare, fit, reproduce, sweep
-from icl_lightning.run.many import member
-from icl_lightning.run.single.folder import RunFolder
+from icl_lightning.run.folder import RunFolder
+from icl_lightning.run.sweeps import member
 
 SHORT = {"trainer.max_steps": 2, "model.layers": 1, "data.validation_examples": 4}
 FIRST = Path("sweep/members/seed=0")
@@ -44,8 +44,8 @@ def started(icl, monkeypatch):
             except (RunFailed, UsageError):
                 yield job, 1
 
-    monkeypatch.setattr("icl_lightning.run.many.sweep.run_jobs", run_here)
-    monkeypatch.setattr("icl_lightning.core.figures.save_figures", lambda *_: [])  # Slower than these runs.
+    monkeypatch.setattr("icl_lightning.run.sweeps.sweep.run_jobs", run_here)
+    monkeypatch.setattr("icl_lightning.report.figures.save_figures", lambda *_: [])  # Slower than these runs.
     return names
 
 
@@ -166,7 +166,7 @@ def test_an_array_job_builds_the_recipe_of_its_own_member_alone(started, monkeyp
     grid, seeds, load_recipe = {"seed": list(range(500))}, set(), member.load_recipe
     sweep("tiny.yaml", grid, SHORT, index=3)
     for module in ("member", "sweep"):
-        monkeypatch.setattr(f"icl_lightning.run.many.{module}.load_recipe", noting)
+        monkeypatch.setattr(f"icl_lightning.run.sweeps.{module}.load_recipe", noting)
     results = sweep("tiny.yaml", grid, SHORT, index=7)
     assert seeds == {7} and {each["seed"] for each in results.labels} == {"3", "7"}
     with pytest.raises(UsageError, match="another experiment"):

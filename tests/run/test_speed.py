@@ -7,8 +7,8 @@ from looped_cases import SGD, OwnMixer
 from torch._dynamo.utils import counters
 
 from icl_lightning import FunctionTask, Transformer, fit, load_run
-from icl_lightning.run.recipes.recipe import load_recipe
-from icl_lightning.run.single import trainer as speed
+from icl_lightning.run import trainer as speed
+from icl_lightning.run.recipe import load_recipe
 
 CPU = torch.device("cpu")
 

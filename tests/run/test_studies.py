@@ -10,8 +10,8 @@ from helpers import assert_same_weights, python
 
 import icl_lightning
 from icl_lightning import Row, UsageError
-from icl_lightning.core.sweep_figures import draw_settings, fitting_figures
-from icl_lightning.run.single import worker
+from icl_lightning.report.sweep_figures import draw_settings, fitting_figures
+from icl_lightning.run import worker
 
 MOODY = """\
 import multiprocessing, os

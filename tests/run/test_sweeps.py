@@ -9,8 +9,8 @@ import torch
 from helpers import assert_same_weights, finish, how_it_ran, snapshot, start, wait_for
 
 from icl_lightning import RunFailed, load_run, sweep
-from icl_lightning.run.many.grids import as_labels, combinations, folder_name, parse_grid
-from icl_lightning.run.single.processes import share_machine
+from icl_lightning.run.processes import share_machine
+from icl_lightning.run.sweeps.grids import as_labels, combinations, folder_name, parse_grid
 
 SWEEP = ["sweep", "--recipe=tiny.yaml", "--out=sweep"]
 
@@ -116,8 +116,8 @@ def test_a_sweep_over_devices_gives_each_member_its_own_gpus(monkeypatch):
 
     visible = {}
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
-    monkeypatch.setattr("icl_lightning.run.many.sweep.build_trainer", trainer_on_gpus)
-    monkeypatch.setattr("icl_lightning.run.many.sweep.run_jobs", note_gpus)
+    monkeypatch.setattr("icl_lightning.run.sweeps.sweep.build_trainer", trainer_on_gpus)
+    monkeypatch.setattr("icl_lightning.run.sweeps.sweep.run_jobs", note_gpus)
     with pytest.raises(RunFailed):  # No member really runs.
         sweep("tiny.yaml", {"trainer.devices": [1, 2], "seed": [0, 1]})
     assert list(visible.values()) == [["0", "1"], ["0,1", "2,3"]]

@@ -8,10 +8,11 @@ import torch
 from helpers import assert_same_weights, run_of
 
 from icl_lightning import AlgebraTask, NoPositions, Transformer, load_run
-from icl_lightning.core.results import Row, read_results
+from icl_lightning.core.rows import Row
 from icl_lightning.families.algebra.analyses import _pairs, copying
 from icl_lightning.interpret.analyses import _onset
-from icl_lightning.run.single.fit import fit
+from icl_lightning.report.results_file import read_results
+from icl_lightning.run.fit import fit
 
 SHORT = """
 data: {class_path: AlgebraTask, facts: 24, symbols: 6, structures: [C3, C5], batch_size: 16, validation_examples: 32}

@@ -1,7 +1,7 @@
 import math
 from pathlib import Path
 
-from icl_lightning.core.results import read_results
+from icl_lightning.report.results_file import read_results
 
 
 def test_the_sweeps(icl):

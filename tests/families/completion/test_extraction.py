@@ -8,9 +8,9 @@ from icl_lightning import (
     CompletionTransformer,
     extract_rule,
 )
-from icl_lightning.core.results import read_results
 from icl_lightning.families.completion import extraction
 from icl_lightning.families.completion.model import Sketches
+from icl_lightning.report.results_file import read_results
 
 REGIMES = pytest.mark.parametrize("regime", [{}, {"machines": 3}, {"sketch": 5}], ids=str)
 TASK = CompletionTask()

@@ -12,8 +12,8 @@ from icl_lightning import (
     UsageError,
     eagle,
 )
-from icl_lightning.run.recipes.recipe import load_recipe
-from icl_lightning.run.single.evaluate import dry_run_training
+from icl_lightning.run.evaluations import dry_run_training
+from icl_lightning.run.recipe import load_recipe
 
 REGIMES = pytest.mark.parametrize("regime", [{}, {"machines": 3}, {"sketch": 5}], ids=str)
 TASK = CompletionTask()

@@ -6,8 +6,8 @@ import pytest
 from helpers import assert_same_weights, finish, start
 
 from icl_lightning import load_run
-from icl_lightning.core.results import read_results
-from icl_lightning.run.single.fit import fit
+from icl_lightning.report.results_file import read_results
+from icl_lightning.run.fit import fit
 
 SHORT = """
 extends: length/parity

@@ -3,7 +3,7 @@
 import pytest
 
 import icl_lightning as icl
-from icl_lightning.run.recipes.config import read_recipe, shipped_recipes
+from icl_lightning.config.read import read_recipe, shipped_recipes
 
 SMALL = {
     "trainer.max_steps": 2,

@@ -10,8 +10,8 @@ from torch import nn
 
 import icl_lightning as icl
 from icl_lightning import Averaging, load_run
-from icl_lightning.core.results import read_results
 from icl_lightning.families.regression import analyses
+from icl_lightning.report.results_file import read_results
 
 TASK = icl.FunctionTask(dims=3, points=7)
 

@@ -1,0 +1,1 @@
+"""Settings as plain data: read, merged, migrated, checked against an allow-list, and built into objects."""

@@ -1,0 +1,128 @@
+"""The one allow-list: which classes and functions a recipe or a checkpoint may name."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any
+
+import icl_lightning
+from icl_lightning.config.describe import class_path
+from icl_lightning.errors import UsageError, suggest
+
+Allow = Sequence[str | type] | str | type
+"""Modules that a recipe may import, by name, and classes that it may use."""
+
+_LIGHTNING = [
+    *(f"lightning.pytorch.{name}" for name in ("callbacks", "loggers", "profilers", "strategies", "accelerators")),
+    "lightning.pytorch.plugins.precision",
+    "lightning.pytorch.plugins.environments",
+    "lightning.fabric.plugins.environments",
+]
+_loaded_from_files: set[str] = set()
+
+
+class Imports:
+    """The user's modules and classes that a recipe may name. Making one imports the modules.
+
+    An installed module wins over a file in `folders`, and no folder joins `sys.path`, so that a stranger's file
+    cannot pose as another.
+    """
+
+    def __init__(self, allow: Allow = (), folders: Sequence[Path] = ()) -> None:
+        allow = [allow] if isinstance(allow, str | type) else allow
+        self.names = [str(each) for each in allow if not isinstance(each, type)]
+        self.classes = {class_path(each): each for each in allow if isinstance(each, type)}
+        self.files: dict[str, Path] = {}
+        self.modules: dict[str, ModuleType] = {}
+        for name in self.names:
+            if not all(part.isidentifier() for part in name.split(".")):
+                raise UsageError(f"--allow takes a module's name, such as my_task, but got '{name}'.")
+            top = name.partition(".")[0]
+            installed = top not in _loaded_from_files and (top in sys.modules or find_spec(top))
+            file = next((path for folder in (*folders, Path()) if (path := folder / f"{name}.py").is_file()), None)
+            if not installed and file is None:
+                raise UsageError(
+                    f"The module '{name}' is not installed, and there is no {name}.py here or by the recipe."
+                )
+            try:
+                if installed or file is None:
+                    import_module(name)
+                else:
+                    self._import_file(name, file.resolve())
+            except Exception as error:
+                raise UsageError(f"Importing '{name}' failed: {type(error).__name__}: {error}") from error
+
+    def _import_file(self, name: str, file: Path) -> None:
+        spec = spec_from_file_location(name, file)
+        assert spec is not None
+        module = self.modules[name] = sys.modules[name] = module_from_spec(spec)
+        self.files[name] = file
+        _loaded_from_files.add(name)
+        # From the source, so that no cached bytecode beside it runs in place of what the user has read.
+        exec(compile(file.read_bytes(), file, "exec"), vars(module))
+
+    def find(self, path: str, bases: tuple[type, ...], key: str) -> Any:
+        """What an import path or a class's name alone stands for, under a `key` that takes one of `bases`."""
+        sys.modules.update(self.modules)  # Another run may have loaded its own file of the same name since.
+        # A logger may write files or reach a service, so Lightning's classes go only where the Trainer takes them.
+        for_trainer = any(base.__module__.startswith("lightning.") for base in bases)
+        allowed = [*self.names, "torch.nn", *(_LIGHTNING if for_trainer else [])]
+        module, _, name = path.rpartition(".")
+        if path in self.classes:
+            return self.classes[path]
+        if _is_within(module, ["icl_lightning"]) and isinstance(getattr(icl_lightning, name, None), type):
+            return getattr(icl_lightning, name)
+        if module in ("", "icl_lightning") or not all(part.isidentifier() for part in path.split(".")):
+            return self._by_name(path.removeprefix("icl_lightning."), bases, allowed, key)
+        if _is_within(module, allowed):
+            try:
+                found = resolve_name(path)
+            except (ImportError, AttributeError) as error:
+                raise UsageError(f"{key}: {self._missing(module, name)}") from error
+            # An allowed module also holds whatever it has imported from others.
+            module = getattr(found, "__module__", None) or name
+            if _is_within(module, allowed) or found is getattr(icl_lightning, name, None):
+                return found
+        if module == "__main__":
+            raise UsageError(
+                f"{key} names {name}, a class of a script or notebook. Define it, and pass allow=[{name}]."
+            )
+        raise UsageError(
+            f"{key} names {path}, which would run code from '{module}'. "
+            f"If you trust it, add --allow {module} (in Python, allow=['{module}'])."
+        )
+
+    def _by_name(self, name: str, bases: tuple[type, ...], allowed: Sequence[str], key: str) -> Any:
+        ours = getattr(icl_lightning, name, None)
+        seen = [ours, *self.classes.values(), *(each for one in allowed for each in vars(import_module(one)).values())]
+        fitting = [each for each in seen if isinstance(each, type) and issubclass(each, bases)]
+        for cls in (*fitting, ours):
+            if isinstance(cls, type) and cls.__name__ == name:
+                return self.find(class_path(cls), bases, key)
+        public = [each for each in dir(icl_lightning) if each[0].isupper()]
+        advice = suggest(name, [*public, *(each.__name__ for each in fitting)])
+        if not advice.startswith("Did you mean"):  # There are too many to list.
+            advice = "Name a class of icl_lightning, or your own as module.Class."
+        raise UsageError(f"{key}: there is no class '{name}'. {advice}")
+
+    def _missing(self, module: str, name: str) -> str:
+        file = self.files.get(module)
+        if file and (file.parent / "run.json").exists():
+            return (
+                f"the run's own copy of {file.name}, {file}, is used, and has no '{name}'. "
+                "Put new code in a file with another name, and allow that too."
+            )
+        defined = getattr(sys.modules.get(module), "__dict__", {})
+        classes = [key for key, value in defined.items() if isinstance(value, type)]
+        return (
+            f"there is no class '{name}' in {file or module}. {suggest(name, classes)} "
+            f"In Python, a class that is defined elsewhere can be passed as allow=[{name}]."
+        )
+
+
+def _is_within(module: str, packages: Sequence[str]) -> bool:
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)

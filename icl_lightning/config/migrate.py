@@ -1,0 +1,227 @@
+"""What earlier releases stored, in today's form. The rest of the code knows no other.
+
+When a stored meaning changes, raise `FORMAT`, and add a step to each of the three `migrate` functions.
+Format 1 is that of the releases 0.1 and 0.2.
+"""
+
+import sys
+from collections.abc import Callable, Collection
+from copy import deepcopy
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from icl_lightning.config.merge import arguments_of, merge
+from icl_lightning.errors import UsageError
+
+FORMAT = 2
+"""The version of recipes, of `run.json` and of checkpoints."""
+
+FORMER = "format-1/"
+"""The shipped folder with the recipes that format 1 had and today's does not, or has with other evaluations."""
+
+Data = dict[str, Any]
+_UNMIXED = {"cancel", "associate", "associate_paper"}
+_MIXERS = {"DeltaRule": "delta", "GatedRecurrence": "recurrent", "LSTMRecurrence": "lstm"}
+
+
+def migrate_recipe(recipe: Data, source: Path | str = "The recipe") -> Data:
+    """A copy of a whole recipe. `source` names it in errors."""
+    recipe = deepcopy(recipe)
+    _apply([_recipe_1_to_2], recipe, recipe.get("format", FORMAT), source)
+    return {**recipe, "format": FORMAT}
+
+
+def migrate_record(record: Data, source: Path | str = "run.json") -> Data:
+    """A copy of the content of a `run.json`."""
+    record = deepcopy(record)
+    _apply([_record_1_to_2], record, record["format"], source)
+    return {**record, "format": FORMAT}
+
+
+def migrate_checkpoint(checkpoint: Data, source: Path | str = "The checkpoint") -> None:
+    """Change a checkpoint in place, as Lightning's `on_load_checkpoint` must. A second call changes nothing."""
+    ours = checkpoint.setdefault("icl", {})  # In format 1, only `icl fit` wrote this.
+    _apply([_checkpoint_1_to_2], checkpoint, ours.get("format", 1), source)
+    ours["format"] = FORMAT
+
+
+def _apply(steps: list[Callable[[Data], None]], stored: Data, found: Any, source: Path | str) -> None:
+    if type(found) is not int or not 1 <= found <= FORMAT:
+        raise UsageError(f"{source} has format {found!r}, but this release reads 1 to {FORMAT}. Upgrade icl-lightning.")
+    for step in steps[found - 1 :]:
+        step(stored)
+
+
+def _recipe_1_to_2(recipe: Data) -> None:
+    before = deepcopy(recipe)
+    _training_task_1_to_2(recipe.get("data"))
+    for key, step in (("data", _task_1_to_2), ("model", _model_1_to_2)):
+        step(recipe.get(key))
+        # Each evaluation gets whatever further changes give it the task and the model that it had.
+        for evaluation in map(arguments_of, arguments_of(recipe.get("evaluate")).values()):
+            changes = evaluation.get(key) or {}
+            step(meant := deepcopy(merge(before.get(key), changes)))
+            read = arguments_of(merge(recipe.get(key), changes))
+            if differences := {name: each for name, each in arguments_of(meant).items() if each != read.get(name)}:
+                for name in differences:
+                    arguments_of(changes).pop(name, None)
+                evaluation[key] = merge(changes, differences)
+
+
+def _record_1_to_2(record: Data) -> None:
+    if record.pop("out_of_memory", False):
+        record["status"] = "out of memory"
+
+
+def _checkpoint_1_to_2(checkpoint: Data) -> None:
+    ours = checkpoint["icl"]
+    checkpoint.setdefault("icl_model", deepcopy(ours.get("recipe", {}).get("model")))  # 0.1 stored only the recipe.
+    checkpoint.setdefault("training_seconds", None)
+    _model_1_to_2(checkpoint["icl_model"])
+    if "recipe" in ours:
+        ours["recipe"] = migrate_recipe(ours["recipe"])
+    if checkpoint.get("lr_schedulers") == []:  # The rate was set by hand, from the step.
+        checkpoint["lr_schedulers"] = [{"last_epoch": checkpoint["global_step"]}]
+
+
+def _task_1_to_2(description: Any) -> None:
+    """Undo the settings that were ignored and are now refused."""
+    name, task = _class_name(description), arguments_of(description)
+    if name == "AlgebraTask" and task.get("table") is not None:
+        _reset(task, structures=None)
+    functions = [task.get("functions"), *(arguments_of(task.get("functions")).get("classes") or [])]
+    if name == "FunctionTask" and "LinearClassifiers" in map(_class_name, functions):
+        _reset(task, loss="squared_error")
+
+
+def _training_task_1_to_2(description: Any) -> None:
+    """Undo the settings that only an evaluation with another distribution used, and that training now refuses."""
+    name, task = _class_name(description), arguments_of(description)
+    distribution = task.get("distribution", "standard")
+    if name == "BurstyTask" and distribution != "standard":
+        _reset(task, bursty_share=1.0)
+    if name == "BurstyTask" and distribution == "in_context":
+        _reset(task, classes=1024, zipf=0.0, class_seed=0)
+    if name == "AlgebraTask" and {distribution, *(task.get("mixture") or ())} <= _UNMIXED:
+        _reset(task, mix=0.7)
+
+
+def _model_1_to_2(description: Any) -> None:
+    """Spell out the defaults that have changed, and undo the settings that were ignored and are now refused."""
+    model = arguments_of(description)
+    _halting_1_to_2(model)
+    _mixers_1_to_2(model)
+    if _class_name(description) in ("Transformer", "LoopedTransformer") and model.get("convolution") == 0:
+        model["convolution"] = None  # Today's default means the same, and a requeued job compares the two.
+
+
+def _halting_1_to_2(model: Data) -> None:
+    rule, given = _class_name(model.get("halting")), arguments_of(model.get("halting"))
+    settings: Data = {}
+    if rule in ("LearnedHalting", "PonderHalting", "ConvergenceHalting"):
+        settings["per"] = given.get("per", "example")
+    if rule == "ConvergenceHalting":
+        settings["watch"] = given.get("watch", "all")
+    if given.get("cap") is not None and given.get("cap_per_position", 2) not in (1.5, 2):
+        settings["cap_per_position"] = 2.0
+    if settings:
+        model["halting"] = merge(model["halting"], settings)
+    if rule == "PonderHalting":
+        _reset(model, loss_window=1)
+
+
+def _mixers_1_to_2(model: Data) -> None:
+    mixers = model["mixer"] if isinstance(model.get("mixer"), list) else [model.get("mixer", "softmax")]
+    kinds = [_MIXERS.get(_class_name(each), _class_name(each)) for each in mixers]
+    if "delta" in kinds and _class_name(model.get("mask", "CausalMask")) not in (
+        "CausalMask",
+        "FullMask",
+        "PrefixMask",
+    ):
+        # The delta rule masked its last product, but not its state.
+        masked = {"class_path": "icl_lightning.DeltaRule", "init_args": {"product_mask": model["mask"]}}
+        mixers = [deepcopy(masked) if kind == "delta" else each for kind, each in zip(kinds, mixers, strict=True)]
+        model["mixer"] = mixers if isinstance(model["mixer"], list) else mixers[0]
+    if set(kinds) <= {"delta", "recurrent", "lstm"}:
+        _reset(model, mask={"class_path": "icl_lightning.CausalMask"})
+    if set(kinds) <= {"recurrent", "lstm"}:
+        _reset(model, gated=False)
+        if _class_name(model.get("positions")) == "RotaryPositions":
+            _reset(model, positions={"class_path": "icl_lightning.NoPositions"})
+    if set(kinds) == {"lstm"}:
+        _reset(model, heads=1)
+    if model.get("mlp_ratio") == 0:
+        _reset(model, gated_mlp=False)
+
+
+def _reset(arguments: Data, **values: Any) -> None:
+    """Only those that were given, since a user's class may not take the others."""
+    arguments |= {name: value for name, value in values.items() if name in arguments}
+
+
+def _class_name(node: Any) -> str:
+    """The name of the class of ours that a description, or a name alone, stands for."""
+    path = str(node.get("class_path") if isinstance(node, dict) else node)
+    return path.rpartition(".")[2] if path.startswith("icl_lightning.") else path
+
+
+# A recipe that was written by hand is one layer over others, and seldom states its format. In format 1, the length
+# recipes scored the model's own halting rule as `learned`, and the oracle as `standard`.
+
+
+def written_format(layer: Data, parents: list[str], shipped: Collection[str], is_shipped: bool) -> Any:
+    """The format that a recipe states, or that its names give away, or else None."""
+    if "format" in layer or is_shipped:
+        return layer.get("format", FORMAT)
+    extends_removed = any(name not in shipped and FORMER + name in shipped for name in parents)
+    extends_length = any(name in shipped and name.startswith("length/") for name in parents)
+    return 1 if extends_removed or (extends_length and "learned" in _evaluations_named(layer)) else None
+
+
+def lay_recipe(inherited: Data, layer: Data, found: Any, source: str) -> Data:
+    """A layer of the format `found` over what it inherits, in today's form. Evaluations keep the layer's names."""
+    evaluations, named = arguments_of(inherited.get("evaluate")), _evaluations_named(layer)
+    is_renamed = _rule(evaluations.get("oracle")) == "OracleHalting" and "learned" not in evaluations
+    if is_renamed and (found == 1 or (found is None and "learned" in named)):
+        found, inherited = 1, _with_names(inherited, {"standard": "learned", "oracle": "standard"})
+    merged, own = merge(inherited, layer), merge({}, layer)
+    keeps_rule = _rule(merged) == _rule(inherited)
+    standard = arguments_of(arguments_of(merged.get("evaluate")).get("standard"))
+    inherits_oracle = _rule(standard) == "OracleHalting" and not _rule(
+        arguments_of(own.get("evaluate")).get("standard")
+    )
+    if inherits_oracle and not keeps_rule and layer.get("format") != FORMAT:
+        del arguments_of(standard["model"])["halting"]  # A newly chosen rule took the oracle's place.
+    if found is not None:
+        return migrate_recipe({**merged, "format": found}, source)
+    if is_renamed and keeps_rule and "standard" in named:
+        _note(source, "`standard` scores the model's own halting rule, not the oracle")
+    if _rule(own) == "ConvergenceHalting" and "watch" not in arguments_of(arguments_of(merged["model"])["halting"]):
+        _note(source, "ConvergenceHalting watches the answer, not all tokens")
+    return merged
+
+
+def _evaluations_named(layer: Data) -> list[Any]:
+    own = merge({}, layer)
+    bounds = own["expect"] if isinstance(own.get("expect"), list) else []
+    return [*arguments_of(own.get("evaluate")), *(arguments_of(each).get("evaluation", "standard") for each in bounds)]
+
+
+def _with_names(recipe: Data, names: dict[str, str]) -> Data:
+    evaluate = {names.get(name, name): each for name, each in recipe["evaluate"].items()}
+    bounds = [{"evaluation": "standard", **arguments_of(each)} for each in recipe.get("expect") or []]
+    expect = [{**each, "evaluation": names.get(each["evaluation"], each["evaluation"])} for each in bounds]
+    return {**recipe, "evaluate": evaluate, "expect": expect}
+
+
+def _rule(holder: Any) -> str:
+    """The halting rule that a recipe or an evaluation names, if any."""
+    rule = arguments_of(arguments_of(holder).get("model")).get("halting")
+    return "" if rule is None else _class_name(rule)
+
+
+@cache  # A sweep reads its recipe many times.
+def _note(source: str, meaning: str) -> None:
+    advice = f"Add `format: {FORMAT}` to confirm that, or `format: 1` if it was written for release 0.2."
+    print(f"{source} states no format, so {meaning}. {advice}", file=sys.stderr)

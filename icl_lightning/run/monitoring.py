@@ -1,0 +1,217 @@
+"""What a run adds to the model's own logs: settings, norms, speed, figures, tracked metrics and final results."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from time import perf_counter
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+from torch.utils.tensorboard.summary import hparams
+
+from icl_lightning.config.read import flatten
+from icl_lightning.core.evaluation import answer, measurements_of, predict
+from icl_lightning.core.logged_module import is_logging_step, log_at_step
+from icl_lightning.core.means import Means
+from icl_lightning.core.rows import MODEL, Row
+from icl_lightning.core.task import Split, Task
+from icl_lightning.errors import UsageError, root_cause
+from icl_lightning.report.figures import curves, draw, missing_glyphs_ignored
+from icl_lightning.run.folder import RunFolder
+from icl_lightning.run.recipe import CheckpointSchedule, Recipe
+from icl_lightning.run.trainer import callbacks_of
+
+# Skills can appear within the first hundred steps, long before the first validation.
+_EARLY_STEPS = CheckpointSchedule(keep_per_decade=10)
+_STEPS_BETWEEN_FIGURES = 500  # Drawing one takes longer than a validation.
+
+
+class RunLogger(TensorBoardLogger):
+    """A run's TensorBoard log. It stays open after training, for the final metrics."""
+
+    def __init__(self, folder: RunFolder, saved_step: int | None) -> None:
+        # TensorBoard forgets what a killed run logged after its last checkpoint.
+        purge_step = 0 if saved_step is None else saved_step + 1
+        super().__init__(folder.tensorboard, name="", version="", default_hp_metric=False, purge_step=purge_step)
+
+    def save(self) -> None:
+        self.experiment.flush()
+
+    def finalize(self, status: str) -> None:
+        pass
+
+
+def final_metrics(rows: Sequence[Row]) -> dict[str, float]:
+    """The model's value at the largest x of each evaluation and metric, by its name in the logs."""
+    return {f"final/{row.evaluation}/{row.metric}": row.value for row in rows if row.predictor == MODEL}
+
+
+@contextmanager
+def open_logger(logger: Logger, recipe: Recipe, final_names: Sequence[str]) -> Iterator[None]:
+    """Give a logger the run's settings, and afterwards tell it how the run ended."""
+    settings = flatten({key: recipe.data[key] for key in ("seed", "data", "model", "trainer")})
+    settings = {key: value if isinstance(value, int | float) else str(value) for key, value in settings.items()}
+    users_wandb_run = getattr(sys.modules.get("wandb"), "run", None)
+    try:
+        if isinstance(logger, TensorBoardLogger):  # `log_hyperparams` would add a made-up point to each curve.
+            for summary in hparams(settings, dict.fromkeys([*final_names, "train/loss", "validation/loss"], 0)):
+                logger.experiment.file_writer.add_summary(summary)
+        else:
+            logger.log_hyperparams(settings)
+    except Exception as error:  # Such as a package that is not installed, or a login that is missing.
+        raise UsageError(f"trainer.logger: {type(logger).__name__} cannot start. {root_cause(error)}") from error
+    status = "failed"
+    try:
+        yield
+        status = "success"
+    finally:
+        logger.finalize(status)
+        if isinstance(logger, RunLogger):
+            with suppress(OSError):  # A full disk has been reported already.
+                logger.experiment.close()
+        elif isinstance(logger, WandbLogger) and users_wandb_run is None:
+            logger.experiment.finish(exit_code=int(status == "failed"))  # Or the next logger would join this run.
+
+
+class Monitor(Callback):
+    """Logs the norms of the gradient and the weights, the speed, and the curriculum's stage."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.norms: dict[str, float] = {}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.since = trainer.global_step, perf_counter()
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        if is_logging_step(trainer, trainer.global_step + 1):
+            weights = [each for each in pl_module.parameters() if each.requires_grad]
+            gradients = [each.grad for each in weights if each.grad is not None]  # Before they are clipped.
+            self.norms = {"train/gradient_norm": _norm(gradients), "train/weight_norm": _norm(weights)}
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        step, (last_step, last_time) = trainer.global_step, self.since
+        if step != last_step and is_logging_step(trainer):
+            self.since = step, perf_counter()
+            speed = (step - last_step) * self.task.batch_size / (self.since[1] - last_time)
+            stage = {f"curriculum/{key}": value for key, value in self.task.stage(step - 1).items()}
+            log_at_step(trainer, {"train/examples_per_second": speed, **self.norms, **stage})
+
+
+@torch.no_grad()
+def _norm(tensors: Sequence[torch.Tensor]) -> float:
+    """The Euclidean norm of all the values. Of sharded tensors, every rank must ask for it."""
+    norm: Any = torch.nn.utils.get_total_norm(tensors)
+    return float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
+
+
+class Plotter(Callback):
+    """Draws each validation metric along the task's axis, beside the solvers, in TensorBoard."""
+
+    def __init__(self, recipe: Recipe, task: Task, step: int) -> None:
+        self.task, self.solvers, self.drawn_at = task, recipe.solvers("standard"), step
+        self.solver_rows: list[Row] = []
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_step >= self.drawn_at + _STEPS_BETWEEN_FIGURES:
+            self.on_train_end(trainer, pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        boards = [each for each in trainer.loggers if isinstance(each, TensorBoardLogger)]
+        if not (
+            boards and pl_module.validation_rows and trainer.is_global_zero and trainer.global_step > self.drawn_at
+        ):
+            return
+        self.drawn_at = step = trainer.global_step
+        self.solver_rows = self.solver_rows or self._score_solvers(pl_module.device)  # The validation set is fixed.
+        rows = pl_module.validation_rows + self.solver_rows
+        for metric in dict.fromkeys(row.metric for row in pl_module.validation_rows):
+            lines = curves([({}, row) for row in rows if row.metric == metric])
+            figure = draw(lines, self.task.axis, metric, f"step {step}")
+            with missing_glyphs_ignored():
+                for board in boards:
+                    board.experiment.add_figure(f"curves/{metric}", figure, step, close=False)
+
+    def _score_solvers(self, device: torch.device) -> list[Row]:
+        means = Means(device)
+        for name, solver in self.solvers.items():
+            for batch in (each.to(device) for each in self.task.held_out("validation", self.task.validation_examples)):
+                means.add_scores("validation", name, self.task, predict(solver, batch), batch)
+        return means.rows()
+
+
+class Tracker(Callback):
+    """Logs `tracked/EVALUATION/METRIC`, at its largest x: at ten steps a decade, at each validation, and at the end."""
+
+    def __init__(self, recipe: Recipe, step: int) -> None:
+        tracked = {name: each for name, each in recipe.evaluations.items() if each["track"]}
+        self.tracked = {name: (recipe.task(each["data"]), each) for name, each in tracked.items()}
+        swapping = {name: each["model"] for name, each in tracked.items() if each["model"]}
+        self.rules = {name: recipe.model(recipe.task().spec, changes).halting for name, changes in swapping.items()}
+        self.done = step
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        if _EARLY_STEPS.keeps(trainer.global_step) or trainer.global_step == trainer.max_steps:
+            self.on_validation_end(trainer, pl_module)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_step == self.done:
+            return
+        self.done = trainer.global_step
+        for name, (task, evaluation) in self.tracked.items():
+            means = Means()
+            split: Split = "pool" if evaluation["split"] == "pool" else "validation"
+            # Every rank scores every example, since a sharded model needs all ranks in each pass.
+            for batch in task.held_out(split, task.validation_examples):
+                with _as_evaluated(trainer, pl_module, self.rules.get(name)):
+                    predictions = answer(pl_module, batch, task.spec)
+                means.add_scores(name, MODEL, task, predictions, batch, measurements_of(pl_module))
+            rows = [row for row in means.rows() if row.metric in evaluation["track"]]
+            log_at_step(trainer, {f"tracked/{name}/{row.metric}": row.value for row in rows})
+
+
+@contextmanager
+def _as_evaluated(trainer: Trainer, model: Any, rule: object | None) -> Iterator[None]:
+    """The model in training, uncompiled, with an evaluation's halting rule and any averaged weights."""
+    with torch.compiler.set_stance("force_eager"), trainer.precision_plugin.forward_context(), ExitStack() as stack:
+        if rule is not None:
+            stack.callback(setattr, model, "halting", model.halting)
+            model.halting = rule
+        for averaging in callbacks_of(trainer, WeightAveraging):
+            averaging.on_validation_epoch_start(trainer, model)
+            stack.callback(averaging.on_validation_epoch_end, trainer, model)
+        yield
+
+
+class StepProgress(Callback):
+    """A bar of optimiser steps in a terminal. In a log file, also a line for each tenth of the run.
+
+    Lightning's `RichProgressBar` writes nothing to a log file until the end, and counts parts of batches in an epoch.
+    """
+
+    def __init__(self, step: int, steps: int) -> None:
+        columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn(), "{task.description}")
+        self.bar = Progress("Training", *columns, console=Console(stderr=True), refresh_per_second=2)
+        self.line, self.shown_step = self.bar.add_task("", total=steps, completed=step), step
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.bar.start()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        step, total, loss = trainer.global_step, trainer.max_steps, trainer.progress_bar_metrics.get("train/loss")
+        note = "" if loss is None else f"loss {loss:.4g}"
+        self.bar.update(self.line, completed=step, description=note)
+        if not self.bar.console.is_interactive and step < total and 10 * step // total > 10 * self.shown_step // total:
+            self.bar.console.print(f"step {step}/{total} {note}", highlight=False)
+        self.shown_step = step
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        if self.bar.live.is_started:
+            self.bar.stop()
+
+    on_exception = on_train_end

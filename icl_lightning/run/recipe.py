@@ -1,0 +1,324 @@
+"""The keys of a recipe, and the objects that a resolved recipe describes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property, reduce
+from math import log10
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning import Trainer
+from lightning.fabric.loggers import Logger
+
+from icl_lightning.config.allow import Allow, Imports
+from icl_lightning.config.build import Instantiator
+from icl_lightning.config.describe import describe, walk
+from icl_lightning.config.merge import merge
+from icl_lightning.config.migrate import FORMAT
+from icl_lightning.config.read import FREE_TEXT, Config, Overrides, RecipeSource, pairs, read_recipe
+from icl_lightning.config.yaml_text import format_yaml
+from icl_lightning.core.contracts import Solver, Spec
+from icl_lightning.core.model import Model
+from icl_lightning.core.rows import MODEL
+from icl_lightning.core.task import MAX_EXAMPLES, MAX_SEED, Task
+from icl_lightning.errors import UsageError, blaming, check_range
+from icl_lightning.run import live
+
+MAX_STEPS = 2**31 - 1
+_RESERVED = ("data.seed", "model.spec")  # The recipe passes these by itself.
+_NAME = re.compile(r"\w[\w -]{0,63}")
+
+
+@dataclass(kw_only=True)
+class Evaluation:
+    """One named test of the trained model.
+
+    Args:
+        examples: Unseen examples to score.
+        solvers: Reference solvers by name, scored on the same examples. Null removes an inherited one.
+        data: Changes to the task, such as `{points: 21}`.
+        model: Changes to the model that its weights can follow, such as another mask.
+        shifts: Repeat the evaluation under these of the task's named shifts, or under `all`.
+        track: Metrics to log during training too, on the validation split of this evaluation's task, or its pool.
+        split: `pool` scores examples that training draws from, if the task has a finite pool.
+        step: Score the checkpoint that is kept at this step, and not the last.
+    """
+
+    examples: int = 1280
+    solvers: dict[str, Solver | None] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+    model: dict[str, Any] = field(default_factory=dict)
+    shifts: Literal["all"] | list[str] = field(default_factory=list)
+    track: list[str] = field(default_factory=list)
+    split: Literal["test", "pool"] = "test"
+    step: int | None = None
+
+
+@dataclass(kw_only=True)
+class CheckpointSchedule:
+    """When to save, in optimiser steps.
+
+    Args:
+        every: Steps from one save of `last.ckpt` to the next.
+        keep_every: Also keep a checkpoint at every multiple of this step. 0 keeps none.
+        keep_per_decade: Also keep so many for each tenfold rise in the step: 3 keeps 0, 1, 2, 5, 10, 22, 46, 100...
+    """
+
+    every: int = 500
+    keep_every: int = 0
+    keep_per_decade: int = 0
+
+    def __post_init__(self) -> None:
+        check_range("checkpoints.every", self.every, 1)
+        check_range("checkpoints.keep_every", self.keep_every, 0)
+        check_range("checkpoints.keep_per_decade", self.keep_per_decade, 0, 1000)
+
+    def keeps(self, step: int) -> bool:
+        """Whether the checkpoint after `step` steps is kept."""
+        if self.keep_every and step % self.keep_every == 0:
+            return True
+        if not self.keep_per_decade:
+            return False
+        return step == 0 or step == round(10 ** (round(self.keep_per_decade * log10(step)) / self.keep_per_decade))
+
+
+@dataclass(kw_only=True)
+class Expectation:
+    """Bounds on one row of `results.csv`.
+
+    Args:
+        metric: The row's metric.
+        evaluation: The row's evaluation.
+        predictor: The row's predictor.
+        x: The row's place on the axis, or null for a single number.
+        relative_to: Another predictor. The bounds are then on the value divided by that one's.
+        at_least: The lowest value that passes.
+        at_most: The highest value that passes.
+        source: Where the bound comes from.
+    """
+
+    metric: str
+    evaluation: str = "standard"
+    predictor: str = MODEL
+    x: int | None = None
+    relative_to: str | None = None
+    at_least: float | None = None
+    at_most: float | None = None
+    source: str = ""
+
+    def __post_init__(self) -> None:
+        if self.at_least is None and self.at_most is None:
+            raise UsageError(f"expect: the entry for '{self.metric}' needs at_least or at_most.")
+
+
+@dataclass(kw_only=True)
+class RecipeKeys:
+    """The keys of a recipe.
+
+    Args:
+        format: The version of the recipe format.
+        description: One line, shown by `icl recipes`.
+        cost: What a run takes, shown by `icl recipes`.
+        seed: Seeds the first weights and the training stream.
+        data: The task.
+        model: The model.
+        init_from: A run folder, a checkpoint or `pretrained:NAME`, whose weights training starts from.
+        compile: Whether to use `torch.compile`. With `auto`, only runs that are long enough to repay it do.
+        trainer: Arguments of `lightning.Trainer`. They stay as written, since only `fit` needs them.
+        checkpoints: When to save.
+        evaluate: Evaluations by name. Null removes an inherited one.
+        expect: The bounds that the results should meet.
+    """
+
+    format: int = FORMAT
+    description: str = ""
+    cost: str = ""
+    seed: int = 0
+    data: Task
+    model: Model
+    init_from: str | None = None
+    compile: bool | Literal["auto"] = "auto"
+    trainer: dict[str, Any]
+    checkpoints: CheckpointSchedule = field(default_factory=CheckpointSchedule)
+    evaluate: dict[str, Evaluation | None] = field(default_factory=dict)
+    expect: list[Expectation] = field(default_factory=list)
+
+
+class Recipe:
+    """Settings checked for their types, with every default filled in.
+
+    `config` is plain data. `objects` holds the classes and objects that were given in Python, by the keys that
+    `config` names. `copies` holds a run's copies of the task's files, by the path that the recipe gives.
+    """
+
+    def __init__(self, source: RecipeSource, imports: Imports, objects: Config, copies: dict[str, Path]) -> None:
+        self.source, self.imports, self.objects, self.copies = source, imports, objects, copies
+        checker = Instantiator(imports, self.objects, builds=False, reserved=_RESERVED)
+        with source.naming_origins():
+            self.config: Config = checker.arguments(RecipeKeys, _with_text(source.config), "")
+            if self.config["format"] != FORMAT:
+                raise UsageError("format says which release a recipe was written for, so no override can change it.")
+            check_range("seed", self.seed, 0, MAX_SEED)
+            self.config["evaluate"] = self.evaluations = _checked_evaluations(self.config["evaluate"])
+            self.checkpoints = CheckpointSchedule(**self.config["checkpoints"])
+            self.expectations = [Expectation(**each) for each in self.config["expect"]]
+
+    @property
+    def seed(self) -> int:
+        return int(self.config["seed"])
+
+    @cached_property
+    def max_steps(self) -> int:
+        """The run's length. If the task has epochs, `max_epochs` counts too, and the first limit ends the run."""
+        steps, epochs = (self.config["trainer"].get(key) for key in ("max_steps", "max_epochs"))
+        if epochs not in (None, -1):
+            if (each := self.task().steps_per_epoch) is None:
+                raise UsageError("trainer.max_epochs cannot act: this task is an endless stream. Set max_steps alone.")
+            if type(epochs) is not int or epochs < 1:
+                raise UsageError(f"trainer.max_epochs must be a whole number from 1 up, but is {epochs!r}.")
+            if steps in (None, -1) or (type(steps) is int and steps > epochs * each):
+                steps = epochs * each
+        if type(steps) is not int:
+            raise UsageError(f"trainer.max_steps must be a whole number of optimiser steps, but is {steps!r}.")
+        check_range("trainer.max_steps", steps, 1, MAX_STEPS)
+        return steps
+
+    @property
+    def data(self) -> Config:
+        """The config as it is stored: with no key of a live object."""
+        return dict(live.stored(self.config))
+
+    def yaml(self) -> str:
+        return format_yaml(self.data)
+
+    def for_evaluation(self, overrides: Overrides | None) -> "Recipe":
+        """This recipe with more overrides, for a trained model: changes to `data` reach every evaluation."""
+        objects = dict(self.objects)
+        changes = live.as_data(overrides, objects)
+        source = self.source.override(changes, evaluating=True)
+        return Recipe(source, self.imports, objects, _not_named(self.copies, changes))
+
+    def reread(self, file: Path, copies: dict[str, Path] | None = None) -> "Recipe":
+        """The recipe that a run has stored, with this one's modules, and its live objects where they fit."""
+        source = read_recipe(file.absolute())
+        config = live.revived(source.config, self.config)
+        return Recipe(source._replace(config=config), self.imports, self.objects, copies or {})
+
+    def require_portable(self) -> None:
+        """Refuse a recipe that another process could not follow."""
+        live.require_portable(self.config, {**self.imports.classes, **self.objects})
+
+    def task(self, *changes: Overrides) -> Task:
+        """The task, with any changes laid over it in order."""
+        task: Task = self._build(self.config["data"], Task, "data", changes)
+        task.seed = self.seed
+        own = [evaluation["data"] for evaluation in self.evaluations.values()]
+        copies = _not_named(self.copies, [describe(pairs(each)) for each in changes if each not in own])
+        for name in task.file_arguments:
+            if copy := copies.get(str(getattr(task, name))):
+                setattr(task, name, str(copy))
+        return task
+
+    def files_to_copy(self) -> list[str]:
+        """The files that training and the evaluations read, if the run has no copy of them yet."""
+        tasks = [self.task(), *(self.task(each["data"]) for each in self.evaluations.values() if each["data"])]
+        paths = {str(path) for task in tasks for name in task.file_arguments if (path := getattr(task, name))}
+        return sorted(paths - {*map(str, self.copies.values())})
+
+    def model(self, spec: Spec, changes: Config | None = None) -> Model:
+        """The model with its first weights, which depend on the seed alone."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.seed)
+            model: Model = self._build(self.config["model"], Model, "model", [changes or {}], spec=spec)
+        return model
+
+    def solvers(self, evaluation: str) -> dict[str, Solver]:
+        """An evaluation's solvers by name."""
+        names = self.evaluations.get(evaluation, {}).get("solvers", {})
+        task, solvers = self.task() if names else None, {}
+        for name in names:
+            subject = f"evaluate.{evaluation}.solvers.{name}"
+            solver = self._build(names[name], Solver, subject)
+            with blaming(subject):
+                solvers[name] = solver.fit(task)
+        return solvers
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        """The arguments of `lightning.Trainer` that the recipe gives. Live callbacks and loggers are not copied."""
+        given, maker = dict(self.config["trainer"]), Instantiator(self.imports, self.objects)
+        # Trainer's annotation leaves out LitLogger, which has only Fabric's base class.
+        logger = maker.convert(given.pop("logger", None), Logger | list[Logger] | bool | None, "trainer.logger")
+        built = {**maker.arguments(Trainer, given, "trainer"), "logger": logger}
+        return {key: value for key, value in built.items() if value is not None}
+
+    def _build(self, node: Config, base: type, key: str, changes: Sequence[Overrides] = (), **supplied: Any) -> Any:
+        objects = dict(self.objects)
+        node = reduce(merge, (dict(live.as_data(each, objects)) for each in changes), node)
+        # Copies, so that training and evaluation never change a live object of the user's.
+        objects |= live.copies(node, objects)
+        return Instantiator(self.imports, objects, reserved=_RESERVED).convert(node, base, key, **supplied)
+
+
+def load_recipe(
+    recipe: str | Path | Mapping[str, Any],
+    overrides: Overrides | None = None,
+    allow: Allow = (),
+    *,
+    folders: Sequence[Path] = (),
+    copies: Mapping[str, Path] | None = None,
+) -> Recipe:
+    """A shipped recipe, a file or a mapping, with overrides laid over it. Modules are sought in `folders` first."""
+    objects: dict[str, Any] = {}
+    source = read_recipe(dict(live.as_data(recipe, objects)) if isinstance(recipe, Mapping) else recipe)
+    changes = live.as_data(overrides, objects)
+    imports = Imports(allow, [*folders, *source.folders])
+    return Recipe(source.override(changes), imports, objects, _not_named(copies or {}, changes))
+
+
+def portable(overrides: Overrides | None) -> list[tuple[str, Any]]:
+    """Overrides as plain data that another process can be given."""
+    objects: dict[str, Any] = {}
+    changes = live.as_data(overrides, objects)
+    for key, value in changes:
+        live.require_portable({key: value}, objects)
+    return changes
+
+
+def _not_named(copies: Mapping[str, Path], changes: Any) -> dict[str, Path]:
+    """A user who names a file again means that file as it is now, and not the run's copy."""
+    named = {node for _, node in walk(changes) if isinstance(node, str)}
+    return {path: copy for path, copy in copies.items() if path not in named}
+
+
+def _with_text(config: Config) -> Config:
+    """A copy with a trainer, in which free text that looks like a number, or is empty, is text."""
+
+    def as_text(mapping: Any, *keys: str) -> Any:
+        if not isinstance(mapping, dict):
+            return mapping
+        scalars = [key for key in keys if key in mapping and not isinstance(mapping[key], list | dict)]
+        return {**mapping, **{key: "" if mapping[key] is None else str(mapping[key]) for key in scalars}}
+
+    config = as_text({**config, "trainer": config.get("trainer") or {}}, *FREE_TEXT)
+    if isinstance(config.get("expect"), list):
+        config["expect"] = [as_text(each, "source") for each in config["expect"]]
+    return config
+
+
+def _checked_evaluations(evaluations: Config) -> Config:
+    """Without the entries that are null. A recipe that names none gets `standard`."""
+    kept = {name: each for name, each in evaluations.items() if each is not None}
+    for name, evaluation in kept.items():
+        check_range(f"evaluate.{name}.examples", evaluation["examples"], 1, MAX_EXAMPLES)
+        evaluation["solvers"] = {key: solver for key, solver in evaluation["solvers"].items() if solver is not None}
+        if MODEL in evaluation["solvers"]:
+            raise UsageError(f"evaluate.{name}.solvers: '{MODEL}' is the trained network's name. Choose another.")
+        if not _NAME.fullmatch(name):  # It names files too.
+            raise UsageError(f"evaluate: the name '{name}' must be at most 64 letters, digits, spaces, _ or -.")
+        for key in evaluation["solvers"]:
+            # results.csv would not give back a name with spaces around it, or one that starts like a formula.
+            if not (0 < len(key) <= 64 and key.isprintable() and key == key.strip().lstrip("=+-@")):
+                raise UsageError(f"evaluate.{name}.solvers: {key!r} must be one short line that starts with a word.")
+    return kept or {"standard": asdict(Evaluation())}

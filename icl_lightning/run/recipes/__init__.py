@@ -1,1 +1,0 @@
-"""Recipes: reading, merging and checking them, and making their objects."""

@@ -1,1 +1,0 @@
-"""One run: its folder, and training, evaluating and analysing it."""

@@ -1,0 +1,260 @@
+"""A stored run: opening it, evaluating it again, and exporting from it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from einops import rearrange
+
+from icl_lightning.config.allow import Allow
+from icl_lightning.config.read import Overrides
+from icl_lightning.config.yaml_text import read_mapping
+from icl_lightning.core.checkpoints import Checkpoint, as_checkpoint, load_weights, read_checkpoint
+from icl_lightning.core.evaluation import answer
+from icl_lightning.core.model import Model
+from icl_lightning.core.rows import MODEL, Row
+from icl_lightning.core.task import Task
+from icl_lightning.errors import UsageError, suggest
+from icl_lightning.files import write_atomically
+from icl_lightning.report.results_file import csv_line
+from icl_lightning.run.evaluations import Setup, default_device, dry_run, score, setups
+from icl_lightning.run.folder import RunFolder, Scalar
+from icl_lightning.run.pretrained import PREFIX, pretrained_name
+from icl_lightning.run.recipe import Recipe, load_recipe
+from icl_lightning.run.results import Results, Verdict, html_table, judge, record
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Run:
+    """A stored run, as `fit` and `load_run` return it. It can stand for its folder wherever a path is taken.
+
+    Attributes:
+        path: The run folder.
+        model: The trained model, on the CPU, in evaluation mode.
+        task: The task that it was trained on.
+        step: The optimiser steps behind these weights.
+        recipe: The resolved recipe, as plain data.
+        results: The rows of `results.csv`. Empty unless these are the final weights of a finished run.
+    """
+
+    path: Path
+    model: Model
+    task: Task
+    step: int
+    recipe: dict[str, Any]
+    results: list[Row]
+    _recipe: Recipe
+    _folder: RunFolder  # Absolute, so that the run outlives a change of the current folder.
+
+    @property
+    def _location(self) -> Path:
+        """The path as it was given, while that still leads to the run."""
+        return self.path if self.path.absolute() == self._folder.path else self._folder.path
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        """The recipe's claims, each beside its value in `results`, if it has one."""
+        return judge(self._recipe.expectations, self.results)
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps whose weights are kept, in order."""
+        last = [read_checkpoint(path)["global_step"] for path in [self._folder.last_checkpoint] if path.exists()]
+        return sorted({*self._folder.kept_steps(), *last})
+
+    def at(self, step: int) -> "Run":
+        """The same run, with the weights of one of its `steps`."""
+        return replace(open_run(self._folder, self._recipe, step), path=self.path)
+
+    def curves(self) -> list[Scalar]:
+        """Every scalar in TensorBoard, as (name, step, value)."""
+        return self._folder.scalars()
+
+    def tracked(self) -> list[Row]:
+        """The metrics that the recipe's evaluations `track`, so far, with the step as x."""
+        points = [(each.name.split("/", 2), each) for each in self.curves() if each.name.startswith("tracked/")]
+        if not points:
+            raise UsageError(f"{self.path} has tracked nothing. Train with, say, --evaluate.standard.track=[accuracy].")
+        return [Row(name, MODEL, metric, each.step, *[each.value] * 3) for (_, name, metric), each in points]
+
+    def build_task(self, *changes: Overrides) -> Task:
+        """The task with changes to its arguments, such as `{"points": 21}` or one of its `shifts`."""
+        return self._recipe.task(*changes)
+
+    def setup(self, evaluation: str | None = None) -> Setup:
+        """The task, model, solvers and examples of an evaluation or a shift. By default `standard`, or the first."""
+        keys, known = list(self._recipe.evaluations), []
+        name = evaluation or ("standard" if "standard" in keys else keys[0])
+        for key in [name] if name in keys else keys:
+            step = self._recipe.evaluations[key]["step"]
+            checkpoint = as_checkpoint(self.model) if step is None else read_step(self._folder, step)
+            for each in setups(self._recipe, key, self.task.spec, checkpoint, "cpu"):
+                if each.name == name:
+                    return each
+                known.append(each.name)
+        raise UsageError(f"The run has no evaluation '{name}'. {suggest(name, known)}")
+
+    def evaluate(self, overrides: Overrides | None = None, *, out: Path | str | None = None) -> Results:
+        """Run the recipe's evaluations, as `overrides` change them, into `out` or a new folder inside the run."""
+        stored, recipe = self._recipe, self._recipe.for_evaluation(overrides)
+        for key in recipe.config.keys() - {"data", "model", "evaluate", "expect", "description"}:
+            if recipe.config[key] != stored.config[key]:
+                raise UsageError(f"'{key}' does not affect an evaluation. For other examples, set data.eval_seed.")
+        if out:
+            RunFolder(out).require_unused()
+        checkpoint, device = read_step(self._folder, self.step), default_device(recipe)
+        with recipe.source.naming_origins():
+            dry_run(recipe, self.task.spec, checkpoint, device)
+        rows = score(recipe, self.task, lambda at: checkpoint if at is None else read_step(self._folder, at), device)
+        entries: dict[str, Any] = {"recipe": recipe.data, "trained_to": self.task.trained_to, "step": self.step}
+        results = record(rows, self.task.axis, out=out, run=self._location, name=f"step-{self.step}", **entries)
+        # The recipe's claims are about its own task and model.
+        unchanged = all(recipe.config[key] == stored.config[key] for key in ("data", "model"))
+        return replace(results, verdicts=judge(recipe.expectations, rows) if unchanged else [])
+
+    def plot(self, metric: str | None = None, evaluation: str | None = None) -> "Figure":
+        """A figure of a metric, by default the first, with a panel for each evaluation unless one is named."""
+        if not self.results:
+            raise UsageError(f"{self.path} has no results for step {self.step}. Use run.evaluate().plot().")
+        return Results(self._folder.path, self.results, [{} for _ in self.results]).plot(metric, evaluation)
+
+    def __fspath__(self) -> str:
+        return str(self._folder.path)
+
+    def __repr__(self) -> str:
+        place = PREFIX + name if (name := pretrained_name(self._folder.path)) else self.path
+        return f"Run('{place}', {type(self.model).__name__} on {type(self.task).__name__}, step {self.step})"
+
+    def _repr_html_(self) -> str:
+        return html_table(repr(self), [({}, row) for row in self.results])
+
+
+def load_run(
+    path: Path | str, *, step: int | None = None, allow: Allow = (), overrides: Overrides | None = None
+) -> Run:
+    """Open a run folder, or `pretrained:NAME`, at its latest checkpoint or at a kept `step`.
+
+    It imports no module of the run's own unless `allow` names it. `overrides` give back what has no plain form.
+    """
+    folder = RunFolder(path)
+    return open_run(folder, stored_recipe(folder, overrides, allow), step)
+
+
+def stored_recipe(folder: RunFolder, overrides: Overrides | None = None, allow: Allow = ()) -> Recipe:
+    """A run's recipe, with overrides laid over it."""
+    folder.require_run()
+    return load_recipe(folder.recipe.absolute(), overrides, allow, copies=folder.copies())
+
+
+def open_run(folder: RunFolder, recipe: Recipe, step: int | None = None) -> Run:
+    task, checkpoint = recipe.task(), read_step(folder, step)
+    model = recipe.model(task.spec)
+    load_weights(model, checkpoint)
+    return Run(
+        path=folder.path,
+        model=model.eval(),
+        task=task,
+        step=checkpoint["global_step"],
+        recipe=recipe.data,
+        results=folder.rows() if checkpoint["global_step"] == final_step(folder) else [],
+        _recipe=recipe,
+        _folder=RunFolder(folder.path.absolute()),
+    )
+
+
+def read_step(folder: RunFolder, step: int | None = None) -> Checkpoint:
+    """A run's checkpoint at a step. By default, that of its results or, if it has none yet, its latest."""
+    kept = folder.kept_steps()
+    if step is not None and step in kept:
+        return read_checkpoint(folder.kept_checkpoint(step))
+    if (latest := folder.latest_checkpoint()) is None:
+        raise UsageError(f"{folder.path} has no checkpoint.")
+    checkpoint, wanted = read_checkpoint(latest), final_step(folder) if step is None else step
+    if wanted not in (None, checkpoint["global_step"]):
+        steps = ", ".join(map(str, sorted({*kept, checkpoint["global_step"]})))
+        advice = " Name one of those, or train to the end again with icl fit --resume." if step is None else ""
+        raise UsageError(f"{folder.path} has no checkpoint at step {wanted}. It has: {steps}.{advice}")
+    return checkpoint
+
+
+def final_step(folder: RunFolder) -> int | None:
+    """The step of the weights behind `results.csv`, if there is one."""
+    if not folder.results.exists():
+        return None
+    record = folder.read_record()
+    if record.get("step") is None and folder.last_checkpoint.exists():  # Format 1 left it to the checkpoint.
+        return int(read_checkpoint(folder.last_checkpoint)["global_step"])
+    return int(record.get("step") or read_mapping(folder.recipe)["trainer"]["max_steps"])
+
+
+def evaluate_run(
+    run: Run | Path | str,
+    overrides: Overrides | None = None,
+    *,
+    step: int | None = None,
+    out: Path | str | None = None,
+    allow: Allow = (),
+) -> Results:
+    """Evaluate a run again, at its latest checkpoint or at a kept `step`. Its own results stay as they are."""
+    return _opened(run, step, allow).evaluate(overrides, out=out)
+
+
+def _opened(run: Run | Path | str, step: int | None, allow: Allow) -> Run:
+    if not isinstance(run, Run):
+        return load_run(run, step=step, allow=allow)
+    return run if step is None else run.at(step)
+
+
+def export_curves(run: Run | Path | str, out: Path | str | None = None) -> Iterator[str]:
+    """Every scalar in TensorBoard as lines of CSV. With `out`, they go to that new file instead."""
+    folder = RunFolder(Path(run))
+    folder.require_run()
+    if not (scalars := folder.scalars()):
+        raise UsageError(f"{folder.path} has no TensorBoard logs.")
+    return _deliver(map(csv_line, [Scalar._fields, *scalars]), out)
+
+
+def export_predictions(
+    run: Run | Path | str,
+    out: Path | str | None = None,
+    *,
+    evaluation: str = "standard",
+    step: int | None = None,
+    allow: Allow = (),
+) -> Iterator[str]:
+    """Each predictor's answer at each scored position as lines of CSV. With `out`, they go to that new file instead."""
+    run = _opened(run, step, allow)
+    setup = run.setup(evaluation)
+    setup.model.to(default_device(run._recipe))
+    return _deliver(_prediction_lines(setup), out)
+
+
+def _deliver(lines: Iterator[str], out: Path | str | None) -> Iterator[str]:
+    if out is None:
+        return lines
+    RunFolder(out).require_own()
+    if Path(out).exists():
+        raise UsageError(f"{out} exists already. Choose another file.")
+    write_atomically(Path(out), (line.encode() for line in lines))
+    return iter(())
+
+
+def _prediction_lines(setup: Setup) -> Iterator[str]:
+    yield csv_line(["example", "position", "output", "target", *setup.predictors])
+    first_example = 0
+    for batch in setup.task.held_out(setup.split, setup.examples):
+        answers = [answer(predictor, batch, setup.task.spec) for predictor in setup.predictors.values()]
+        if setup.task.spec.classifies:
+            columns = torch.stack([batch.targets, *(logits.argmax(dim=-1) for logits in answers)]).unsqueeze(-1)
+        else:
+            columns = torch.stack([batch.targets, *answers])
+        cells = rearrange(columns, "column example position output -> example position output column")[batch.scored]
+        for (example, position), outputs in zip(batch.scored.nonzero().tolist(), cells.tolist(), strict=True):
+            for output, values in enumerate(outputs):
+                yield csv_line([first_example + example, position, output, *values])
+        first_example += len(batch.inputs)

@@ -1,0 +1,83 @@
+"""A process that imports the libraries once, and then forks for each `icl` command that it is sent.
+
+Every command starts from the same untouched state, so it gives a lone command's numbers, and its crash harms no other.
+`multiprocessing`'s own fork server would import the user's script again, and gives all its forks one environment.
+"""
+
+import gc
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any
+
+_PRELOADED = ["icl_lightning.run.fit", "icl_lightning.cli.main", "torch._dynamo", "torch.utils.tensorboard"]
+
+
+def serve(requests: Connection) -> None:
+    """Answer each command's arguments and log file with its exit status, until the other end closes."""
+    _warm_up()
+    from icl_lightning.run.isolation import stop_signals
+
+    def pass_on(number: int, _: object) -> None:
+        if number == signal.SIGTERM:  # The others come from a terminal or a scheduler, which sends the fork its own.
+            for child in multiprocessing.active_children():
+                child.terminate()
+
+    handlers = {number: signal.signal(number, pass_on) for number in stop_signals()}
+    with suppress(EOFError, ConnectionError):
+        while True:
+            fork = multiprocessing.get_context("fork").Process(target=_run, args=(requests, handlers, *requests.recv()))
+            fork.start()
+            fork.join()
+            requests.send(fork.exitcode)
+
+
+def _warm_up() -> None:
+    """Do what each command would do first. It must start neither CUDA nor torch's threads, which no fork can use."""
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    gc.disable()
+    for name in _PRELOADED:
+        import_module(name)
+    from matplotlib.figure import Figure
+
+    from icl_lightning.config.build import parameters_of
+    from icl_lightning.nn.loop.transformer import LoopedTransformer
+    from icl_lightning.nn.transformer import Transformer
+    from icl_lightning.report.figures import rendered
+
+    for model in (Transformer, LoopedTransformer):
+        parameters_of(model)  # They are found by reading the source, and then kept.
+    (figure := Figure(figsize=(2, 2), layout="constrained")).subplots().semilogy([1, 100])
+    list(rendered(figure))  # This loads the fonts, and the parser of formulas.
+    gc.freeze()  # Or each fork would copy all the memory that a collection visits.
+    gc.enable()
+
+
+def _run(requests: Connection, handlers: Mapping[signal.Signals, Any], arguments: list[str], log: str | None) -> None:
+    import numpy as np
+    import torch
+
+    requests.close()
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    np.random.seed()  # As in a new process.
+    torch.default_generator.seed()
+    if log is not None:
+        file = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file, stream.fileno())
+    sys.argv[1:] = arguments
+    runpy.run_module("icl_lightning.cli", run_name="__main__", alter_sys=True)  # So Lightning can start more ranks.
+
+
+if __name__ == "__main__":
+    connection = Connection(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    serve(connection)
+    os._exit(0)  # Nothing is left to save, and unloading torch takes a second.
