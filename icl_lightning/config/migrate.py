@@ -1,7 +1,7 @@
 """What earlier releases stored, in today's form. The rest of the code knows no other.
 
-When a stored meaning changes, raise `FORMAT`, and add a step to each of the three `migrate` functions.
-Format 1 is that of the releases 0.1 and 0.2.
+When a stored meaning changes, raise `FORMAT`, and add a step to the `migrate` functions that it concerns.
+Format 1 is that of the releases 0.1 and 0.2, and format 2 that of 0.3.
 """
 
 import sys
@@ -11,10 +11,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import icl_lightning
 from icl_lightning.config.merge import arguments_of, merge
 from icl_lightning.errors import UsageError
 
-FORMAT = 2
+FORMAT = 3
 """The version of recipes, of `run.json` and of checkpoints."""
 
 FORMER = "format-1/"
@@ -28,7 +29,7 @@ _MIXERS = {"DeltaRule": "delta", "GatedRecurrence": "recurrent", "LSTMRecurrence
 def migrate_recipe(recipe: Data, source: Path | str = "The recipe") -> Data:
     """A copy of a whole recipe. `source` names it in errors."""
     recipe = deepcopy(recipe)
-    _apply([_recipe_1_to_2], recipe, recipe.get("format", FORMAT), source)
+    _apply([_recipe_1_to_2, _recipe_2_to_3], recipe, recipe.get("format", FORMAT), source)
     return {**recipe, "format": FORMAT}
 
 
@@ -42,12 +43,16 @@ def migrate_record(record: Data, source: Path | str = "run.json") -> Data:
 def migrate_checkpoint(checkpoint: Data, source: Path | str = "The checkpoint") -> None:
     """Change a checkpoint in place, as Lightning's `on_load_checkpoint` must. A second call changes nothing."""
     ours = checkpoint.setdefault("icl", {})  # In format 1, only `icl fit` wrote this.
-    _apply([_checkpoint_1_to_2], checkpoint, ours.get("format", 1), source)
+    _apply([_checkpoint_1_to_2, _checkpoint_2_to_3], checkpoint, ours.get("format", 1), source)
     ours["format"] = FORMAT
+    if "recipe" in ours:
+        ours["recipe"] = migrate_recipe(ours["recipe"])
 
 
 def _apply(steps: list[Callable[[Data], None]], stored: Data, found: Any, source: Path | str) -> None:
-    if type(found) is not int or not 1 <= found <= FORMAT:
+    if type(found) is not int or found < 1:
+        raise UsageError(f"{source}: format must be a whole number, such as {FORMAT}, but is {found!r}.")
+    if found > FORMAT:
         raise UsageError(f"{source} has format {found!r}, but this release reads 1 to {FORMAT}. Upgrade icl-lightning.")
     for step in steps[found - 1 :]:
         step(stored)
@@ -79,8 +84,6 @@ def _checkpoint_1_to_2(checkpoint: Data) -> None:
     checkpoint.setdefault("icl_model", deepcopy(ours.get("recipe", {}).get("model")))  # 0.1 stored only the recipe.
     checkpoint.setdefault("training_seconds", None)
     _model_1_to_2(checkpoint["icl_model"])
-    if "recipe" in ours:
-        ours["recipe"] = migrate_recipe(ours["recipe"])
     if checkpoint.get("lr_schedulers") == []:  # The rate was set by hand, from the step.
         checkpoint["lr_schedulers"] = [{"last_epoch": checkpoint["global_step"]}]
 
@@ -123,8 +126,6 @@ def _halting_1_to_2(model: Data) -> None:
         settings["per"] = given.get("per", "example")
     if rule == "ConvergenceHalting":
         settings["watch"] = given.get("watch", "all")
-    if given.get("cap") is not None and given.get("cap_per_position", 2) not in (1.5, 2):
-        settings["cap_per_position"] = 2.0
     if settings:
         model["halting"] = merge(model["halting"], settings)
     if rule == "PonderHalting":
@@ -155,6 +156,34 @@ def _mixers_1_to_2(model: Data) -> None:
         _reset(model, gated_mlp=False)
 
 
+def _recipe_2_to_3(recipe: Data) -> None:
+    _model_2_to_3(recipe.get("model"))
+    # A run stored the default number of examples, or the shipped Sudoku recipe's, even where that cut a file short.
+    untyped = [1280] if _class_name(recipe.get("data")) == "DatasetTask" else []
+    if arguments_of(recipe.get("data")).get("test_puzzles"):
+        untyped = [1280, 1000]
+    for evaluation in map(arguments_of, arguments_of(recipe.get("evaluate")).values()):
+        _model_2_to_3(evaluation.get("model"))
+        if evaluation.get("split") != "pool" and evaluation.get("examples") in untyped:
+            evaluation["examples"] = None
+
+
+def _checkpoint_2_to_3(checkpoint: Data) -> None:
+    _model_2_to_3(checkpoint["icl_model"])
+
+
+def _model_2_to_3(description: Any) -> None:
+    """Undo the settings that were ignored and are now refused, and the defaults that are no longer spelled out."""
+    model = arguments_of(description)
+    rule, schedule = arguments_of(model.get("halting")), arguments_of(model.get("schedule"))
+    usual = 1.5 if _class_name(model.get("halting")) in ("ConfidenceHalting", "ConvergenceHalting") else 2
+    is_ours = hasattr(icl_lightning, _class_name(model.get("halting")))
+    if rule.get("cap") is not None or (is_ours and rule.get("cap_per_position") == usual):
+        _reset(rule, cap_per_position=None)
+    if schedule.get("decay") == "none":
+        _reset(schedule, decay_share=1.0)
+
+
 def _reset(arguments: Data, **values: Any) -> None:
     """Only those that were given, since a user's class may not take the others."""
     arguments |= {name: value for name, value in values.items() if name in arguments}
@@ -173,7 +202,8 @@ def _class_name(node: Any) -> str:
 def written_format(layer: Data, parents: list[str], shipped: Collection[str], is_shipped: bool) -> Any:
     """The format that a recipe states, or that its names give away, or else None."""
     if "format" in layer or is_shipped:
-        return layer.get("format", FORMAT)
+        stated = layer.get("format", FORMAT)
+        return int(stated) if str(stated).strip().isdecimal() else stated  # It may be in quotes.
     extends_removed = any(name not in shipped and FORMER + name in shipped for name in parents)
     extends_length = any(name in shipped and name.startswith("length/") for name in parents)
     return 1 if extends_removed or (extends_length and "learned" in _evaluations_named(layer)) else None
@@ -191,7 +221,7 @@ def lay_recipe(inherited: Data, layer: Data, found: Any, source: str) -> Data:
     inherits_oracle = _rule(standard) == "OracleHalting" and not _rule(
         arguments_of(own.get("evaluate")).get("standard")
     )
-    if inherits_oracle and not keeps_rule and layer.get("format") != FORMAT:
+    if inherits_oracle and not keeps_rule and layer.get("format") in (None, 1):
         del arguments_of(standard["model"])["halting"]  # A newly chosen rule took the oracle's place.
     if found is not None:
         return migrate_recipe({**merged, "format": found}, source)

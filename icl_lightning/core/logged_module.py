@@ -7,8 +7,8 @@ import torch
 from lightning import LightningModule, Trainer
 from torch import Tensor
 
-from icl_lightning.core.contracts import Batch, Spec
-from icl_lightning.core.evaluation import predict
+from icl_lightning.core.contracts import Batch, Spec, call
+from icl_lightning.core.evaluation import answer, predict
 from icl_lightning.core.means import Means
 from icl_lightning.core.randomness import seeded
 from icl_lightning.core.rows import MODEL, Row
@@ -32,6 +32,9 @@ class LoggedModule(LightningModule):
         self._unreported_losses: list[Tensor] = []
         self._unreported: dict[str, float] = {}
         self._validation_means: Means | None = None
+
+    def loss(self, predictions: Tensor, batch: Batch) -> Tensor:
+        raise NotImplementedError
 
     def training_metrics(self, batch: Batch, step: int) -> dict[str, float]:
         """More to log about a training batch: for classes, the accuracy. It costs a forward pass of its own."""
@@ -66,6 +69,32 @@ class LoggedModule(LightningModule):
             self._unreported["loss"] = float(loss)
         log_at_step(trainer, {f"train/{name}": value for name, value in self._unreported.items()})
         self._unreported = {}
+
+    def validation_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
+        return self._log_loss("validation/loss", batch, logger=False)
+
+    def test_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
+        """Log the loss, and each of the task's metrics as a mean over its whole axis."""
+        predictions = self._log_loss("test/loss", batch, logger=None)
+        task = self.trainer.datamodule  # type: ignore[attr-defined]
+        if self.spec.autoregressive:
+            predictions = self.predict_step(batch)
+        for name, score in task.score(predictions, batch).items() if isinstance(task, Task) else ():
+            if name != "loss":
+                mean = score.values.float().sum() / max(len(score.values), 1)
+                self.log(f"test/{name}", mean, batch_size=len(score.values), sync_dist=True)
+        return predictions
+
+    def predict_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
+        """Predictions as they are scored: decoded greedily, if the task is autoregressive."""
+        return answer(self, batch, self.spec)
+
+    def _log_loss(self, name: str, batch: Batch, logger: bool | None) -> Tensor:
+        predictions = call(self, batch)
+        # The divisor is the same on every rank, and weighs each batch by its scored positions.
+        weight = 1 if batch.divisor is None else round(float(batch.divisor) * self.trainer.world_size)
+        self.log(name, self.loss(predictions, batch), batch_size=weight, sync_dist=True, logger=logger)
+        return predictions
 
     def on_validation_batch_end(self, outputs: Any, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         task = self.trainer.datamodule  # type: ignore[attr-defined]

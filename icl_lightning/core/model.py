@@ -12,13 +12,11 @@ from icl_lightning.config.migrate import migrate_checkpoint
 from icl_lightning.core.carried import Carried, CarriedParts
 from icl_lightning.core.checkpoints import add_description, load_model
 from icl_lightning.core.contracts import Batch, Spec, call, check_predictions
-from icl_lightning.core.evaluation import answer
 from icl_lightning.core.hardware import has_fast_bfloat16
 from icl_lightning.core.logged_module import LoggedModule
 from icl_lightning.core.losses import as_loss, position_losses
 from icl_lightning.core.optimizers import Muon, MuonAdamW, Optimizer, RateSchedule, Scheduler
 from icl_lightning.core.stream import counts_epochs
-from icl_lightning.core.task import Task
 from icl_lightning.errors import UsageError
 
 
@@ -106,32 +104,6 @@ class Model(Recorded, LoggedModule, ABC):
         loss, carried = self.carried_loss(batch, self.global_step, self._carried.take(self))
         self._carried.put(carried)
         return loss
-
-    def validation_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
-        return self._log_loss("validation/loss", batch, logger=False)
-
-    def test_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
-        """Log the loss, and each of the task's metrics as a mean over its whole axis."""
-        predictions = self._log_loss("test/loss", batch, logger=None)
-        task = self.trainer.datamodule  # type: ignore[attr-defined]
-        if self.spec.autoregressive:
-            predictions = self.predict_step(batch)
-        for name, score in task.score(predictions, batch).items() if isinstance(task, Task) else ():
-            if name != "loss":
-                mean = score.values.float().sum() / max(len(score.values), 1)
-                self.log(f"test/{name}", mean, batch_size=len(score.values), sync_dist=True)
-        return predictions
-
-    def predict_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
-        """Predictions as they are scored: decoded greedily, if the task is autoregressive."""
-        return answer(self, batch, self.spec)
-
-    def _log_loss(self, name: str, batch: Batch, logger: bool | None) -> Tensor:
-        predictions = call(self, batch)
-        # The divisor is the same on every rank, and weighs each batch by its scored positions.
-        weight = 1 if batch.divisor is None else round(float(batch.divisor) * self.trainer.world_size)
-        self.log(name, self.loss(predictions, batch), batch_size=weight, sync_dist=True, logger=logger)
-        return predictions
 
     def configure_model(self) -> None:
         if self.device_mesh is not None:

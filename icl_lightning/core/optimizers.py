@@ -168,6 +168,8 @@ class RateSchedule(Recorded):
         check_range("decay_share", decay_share, 1e-6, 1)
         if decay not in _DECAYS:
             raise UsageError(f"Unknown decay '{decay}'. {suggest(decay, _DECAYS)}")
+        if decay == "none" and decay_share != 1:
+            raise UsageError("decay_share cannot act, since decay is none. Choose a decay, or leave decay_share at 1.")
         self.warmup_steps, self.decay, self.decay_share = warmup_steps, decay, decay_share
 
     def factor(self, step: int, max_steps: int) -> float:

@@ -185,8 +185,10 @@ class Task(Recorded, LightningDataModule, ABC):
     def check_held_out(self, trained_on: "Task") -> None:
         """Raise a `UsageError` if this task would hold out what that one has trained on."""
 
-    def held_out(self, split: Split, examples: int) -> Iterator[Batch]:
+    def held_out(self, split: Split, examples: int | None = None) -> Iterator[Batch]:
         """The first examples of a split, a few at a time, so that memory does not grow with their number."""
+        if examples is None:
+            examples = _TEST_EXAMPLES if self.available(split) == MAX_EXAMPLES else self.available(split)
         check_range("examples", examples, 1, MAX_EXAMPLES)
         for index, count in enumerate(self.held_out_counts(min(examples, self.available(split)))):
             batch = self.batch(split, index).select(slice(count))

@@ -46,7 +46,7 @@ class Evaluation:
         step: Score the checkpoint that is kept at this step, and not the last.
     """
 
-    examples: int = 1280
+    examples: int | None = 1280
     solvers: dict[str, Solver | None] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
     model: dict[str, Any] = field(default_factory=dict)
@@ -311,7 +311,12 @@ def _checked_evaluations(evaluations: Config) -> Config:
     """Without the entries that are null. A recipe that names none gets `standard`."""
     kept = {name: each for name, each in evaluations.items() if each is not None}
     for name, evaluation in kept.items():
-        check_range(f"evaluate.{name}.examples", evaluation["examples"], 1, MAX_EXAMPLES)
+        check_range(
+            f"evaluate.{name}.examples",
+            1 if evaluation["examples"] is None else evaluation["examples"],
+            1,
+            MAX_EXAMPLES,
+        )
         evaluation["solvers"] = {key: solver for key, solver in evaluation["solvers"].items() if solver is not None}
         if MODEL in evaluation["solvers"]:
             raise UsageError(f"evaluate.{name}.solvers: '{MODEL}' is the trained network's name. Choose another.")

@@ -147,7 +147,7 @@ VALUES = st.recursive(
 
 
 @hypothesis_settings(max_examples=50)
-@given(st.sampled_from(KEYS), VALUES, st.sampled_from([{}, {"format": 1}, {"format": 2}]))
+@given(st.sampled_from(KEYS), VALUES, st.sampled_from([{}, {"format": 1}, {"format": 2}, {"format": "3"}]))
 def test_any_value_under_any_key_is_taken_or_refused_in_one_line(key, value, version):
     try:
         recipe = load_recipe({**parse_yaml(TINY, "tiny"), **version, key: value})
@@ -219,7 +219,8 @@ DEEP_ALIASES = "a0: &a0 []\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in ra
         ("extends: [tiny.yaml, bad.yaml]", "circle"),
         ("extends: [[tiny.yaml]]", "or a list of them"),
         ("extends: tiny.yml", "Did you mean 'tiny.yaml'"),
-        ("format: 3", "Upgrade"),
+        ("format: 4", "Upgrade"),
+        ("format: two", "must be a whole number"),
         ("seed: 1", "data"),
     ],
     ids=lambda value: str(value)[:24],

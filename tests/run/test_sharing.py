@@ -85,13 +85,13 @@ def test_a_moved_run_loads_in_one_call_and_gives_its_results_again(tiny_run):
     assert evaluate(run.task, {"model": run.model}, examples=40) == run.results[:7]
     assert not any(str(tiny_run).encode() in path.read_bytes() for path in tiny_run.rglob("*") if path.is_file())
     record = json.loads((tiny_run / "run.json").read_text())
-    assert record["format"] == run.recipe["format"] == checkpoint(tiny_run)["icl"]["format"] == 2
+    assert record["format"] == run.recipe["format"] == checkpoint(tiny_run)["icl"]["format"] == 3
     assert record["training"][0]["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
 
 
 def test_a_run_from_a_later_format_is_refused(tiny_run):
     shutil.copytree(tiny_run, "run")
-    Path("run/run.json").write_text('{"format": 3}')
+    Path("run/run.json").write_text('{"format": 4}')
     with pytest.raises(UsageError, match="Upgrade"):
         load_run("run")
 

@@ -39,21 +39,25 @@ class HaltingRule(Recorded, ABC):
 
     Args:
         cap: The most loops to run. By default it is `cap_per_position` times the example's positions.
-        cap_per_position: In place of a `cap`.
+        cap_per_position: In place of a `cap`. By default, 2 for the learned rules and 1.5 for the others.
     """
 
     per: str | None = "example"
     """With `position`, each position of the answer stops by itself, and the rule sees it as an example of length 1.
     None chooses that where later inputs hold earlier answers, which would otherwise reach them through the stop."""
 
-    def __init__(self, *, cap: int | None = None, cap_per_position: float = 1.5) -> None:
+    cap_per_position = 1.5
+
+    def __init__(self, *, cap: int | None = None, cap_per_position: float | None = None) -> None:
         super().__init__()
+        self.cap = cap
         if cap is not None:
             check_range("cap", cap, 1, MAX_LOOPS)
-            if cap_per_position not in (1.5, 2):  # The defaults of our rules, which a stored recipe spells out.
+        if cap_per_position is not None:
+            if cap is not None:
                 raise UsageError("cap_per_position cannot act beside a cap. Give one of them.")
-        check_range("cap_per_position", cap_per_position, 1e-3, 1000)
-        self.cap, self.cap_per_position = cap, cap_per_position
+            check_range("cap_per_position", cap_per_position, 1e-3, 1000)
+            self.cap_per_position = cap_per_position
 
     @abstractmethod
     def doubt(self, state: LoopState) -> Tensor:
@@ -135,7 +139,7 @@ class ConfidenceHalting(HaltingRule):
         *,
         per: Literal["batch", "example", "position"] = "batch",
         cap: int | None = None,
-        cap_per_position: float = 1.5,
+        cap_per_position: float | None = None,
     ) -> None:
         super().__init__(cap=cap, cap_per_position=cap_per_position)
         self.per = checked_per(per, "batch")
@@ -168,7 +172,7 @@ class ConvergenceHalting(HaltingRule):
         watch: Literal["all", "answer"] = "answer",
         per: Literal["example", "position"] | None = None,
         cap: int | None = None,
-        cap_per_position: float = 1.5,
+        cap_per_position: float | None = None,
     ) -> None:
         super().__init__(cap=cap, cap_per_position=cap_per_position)
         check_range("tolerance", tolerance, 0)

@@ -82,12 +82,14 @@ class _StopHead(TrainableHalting):
         per: What stops together. By default an example, but a position where later inputs hold earlier answers.
     """
 
+    cap_per_position = 2.0
+
     def __init__(
         self,
         *,
         per: Literal["example", "position"] | None = None,
         cap: int | None = None,
-        cap_per_position: float = 2.0,
+        cap_per_position: float | None = None,
     ) -> None:
         super().__init__(cap=cap, cap_per_position=cap_per_position)
         self.per = checked_per(per, None)
