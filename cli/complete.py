@@ -27,7 +27,10 @@ def complete(
     ] = None,
     skip_columns: Annotated[list[str] | None, typer.Option(metavar="N,N", help="Columns that are not data.")] = None,
 ) -> None:
-    """Fill the holes of a table with EAGLE, by least squares on its complete rows, and give each fill's error."""
+    """Fill the holes of a table with EAGLE, by least squares on its complete rows, and give each fill's error.
+
+    If a hole stays empty, the others are still filled, and the exit status is 1.
+    """
     layout = icl.tables.Layout(
         header=header,
         labels=labels,
@@ -43,6 +46,8 @@ def complete(
         sys.stdout.buffer.writelines(filled.lines())
         sys.stdout.flush()
     print(*filled.summary, *(f"Warning: {warning}" for warning in filled.warnings), sep="\n", file=sys.stderr)
+    if filled.left_empty:
+        raise icl.RunFailed(f"Holes left empty: {filled.left_empty}. The warnings say why.")
 
 
 def _numbers(flag: str, lists: list[str] | None) -> set[int]:

@@ -34,12 +34,14 @@ class Filled:
     Attributes:
         values: The table's numbers (row, column). A hole that the table does not determine is still NaN.
         errors: The standard error of each filled cell's prediction, or infinity with no row to spare. Elsewhere NaN.
+        left_empty: How many holes were not filled, outside the rows and columns that were skipped.
         summary: Lines on what was read, used and filled.
         warnings: Why holes stay empty, and the reasons not to trust the fill.
     """
 
     values: np.ndarray
     errors: np.ndarray
+    left_empty: int
     summary: list[str]
     warnings: list[str]
     _table: tables.Table | None = field(repr=False)
@@ -174,8 +176,14 @@ class _Filling:
                 part[self.holes] = np.where(is_filled, cells, np.nan)
                 whole[self.used] = part
             done = self._describe_fills(fit, is_filled, fitted.sum())
-        summary = [*self._describe_reading(), *done]
-        return Filled(values=values, errors=errors, summary=summary, warnings=self.warnings, _table=self.table)
+        return Filled(
+            values=values,
+            errors=errors,
+            left_empty=int(np.isnan(values[self.used]).sum()),
+            summary=[*self._describe_reading(), *done],
+            warnings=self.warnings,
+            _table=self.table,
+        )
 
     def _rows_to_fit(self) -> tuple[np.ndarray, dict[int, Summary]]:
         """Which rows are complete and no sum or mean, and those among them that may be one after all."""

@@ -26,7 +26,7 @@ def complete(icl):
     def run(content, *flags, status=0):
         Path("in.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
         result = icl("complete", "in.csv", *flags, status=status)
-        return result.err if status else result.out
+        return result.err if status == 2 else result.out
 
     return run
 
@@ -84,7 +84,7 @@ def test_commas_group_thousands_if_the_decimal_point_is_given(complete):
 def test_the_summary_names_what_was_left_out(icl):
     Path("in.csv").write_text("name,x,note,y\na,1,new,2\nb,2,old,\nSum,3,,2\n")
     assert "Used: columns 2 'x', 4 'y'. Not used: columns 1 'name', 3 'note'; row 4 (a total)." in (
-        icl("complete", "in.csv").err
+        icl("complete", "in.csv", status=1).err
     )
 
 
@@ -195,8 +195,11 @@ def test_a_constant_is_fitted_by_default_and_a_poor_fit_is_warned_of(icl):
 
 def test_the_command_and_python_say_why_a_hole_stays_empty(icl):
     Path("in.csv").write_text(text := "x,flag,y\n1,0,3\n5,0,15\n2,0,6\n4,1,?\n7,0,\n")
-    result = icl("complete", "in.csv")
+    result = icl("complete", "in.csv", status=1)
     assert result.out == text.replace("7,0,", "7,0,21") and "Filled 1 of 2 holes" in result.err
+    assert "left empty: 1" in icl("complete", "in.csv", "--out=out.csv", status=1).err
+    assert Path("out.csv").read_text() == result.out
+    icl("complete", "in.csv", "--skip-rows=5")  # A hole in a row that is not data is no failure.
     assert "Warning: Not filled: row 5: it is not in the span" in result.err
     with pytest.warns(UserWarning, match="row 5: it is not in the span"):
         icl_lightning.complete("in.csv")
@@ -213,5 +216,5 @@ def test_any_small_table_is_filled_or_refused_and_keeps_its_numbers(table):
 
 def test_a_row_without_numbers_stays_empty_or_gets_the_means(complete):
     text = "k,x,y\na,1,2\nb,,\nc,5,10\nd,4,\n"
-    assert complete(text) == text.replace("4,", "4,8")
+    assert complete(text, status=1) == text.replace("4,", "4,8")
     assert "b,3,6\n" in complete(text, "--intercept")
