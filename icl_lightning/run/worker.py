@@ -13,8 +13,11 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib import import_module
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
+from threading import Thread
 from typing import Any
+
+import psutil
 
 _PRELOADED = ["icl_lightning.run.fit", "icl_lightning.cli.main", "torch._dynamo", "torch.utils.tensorboard"]
 
@@ -63,7 +66,7 @@ def _run(requests: Connection, handlers: Mapping[signal.Signals, Any], arguments
     import numpy as np
     import torch
 
-    requests.close()
+    Thread(target=_end_with_parents, args=[requests], daemon=True).start()
     for number, handler in handlers.items():
         signal.signal(number, handler)
     np.random.seed()  # As in a new process.
@@ -74,6 +77,19 @@ def _run(requests: Connection, handlers: Mapping[signal.Signals, Any], arguments
             os.dup2(file, stream.fileno())
     sys.argv[1:] = arguments
     runpy.run_module("icl_lightning.cli", run_name="__main__", alter_sys=True)  # So Lightning can start more ranks.
+
+
+def _end_with_parents(requests: Connection) -> None:
+    """If the sweep or the worker is killed, end as suddenly, so that the run's lock is free for a repeat.
+
+    No request comes while a command runs, so the connection becomes ready only when the sweep's end has closed.
+    """
+    worker: Any = multiprocessing.parent_process()
+    wait([requests, worker.sentinel])
+    own = psutil.Process()
+    for process in (*own.children(recursive=True), own):  # Other ranks may be stuck, waiting for this one.
+        with suppress(psutil.Error):
+            process.kill()
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import signal
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from helpers import assert_same_weights, finish, how_it_ran, snapshot, start, wait_for
@@ -60,6 +61,37 @@ def test_a_signal_reaches_the_members_and_they_save():
     finish(process, 143)
     assert "and saved" in Path("sweep/members/seed=0/log.txt").read_text()
     assert not Path("sweep/members/seed=1").exists()
+
+
+STALLS = """\
+import os, time
+from pathlib import Path
+from icl_lightning import FunctionTask
+
+class Stalls(FunctionTask):
+    def batch(self, split, index, *rest):
+        if (split, index) == ("train", 7) and Path("stall").exists():
+            Path(f"{os.getpid()}.stalled").touch()
+            time.sleep(600)
+        return super().batch(split, index, *rest)
+"""
+
+
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_members_end_with_a_killed_sweep_and_an_immediate_repeat_finishes_it(icl, tiny_run, devices):
+    Path("stalls.py").write_text(STALLS)
+    Path("tiny.yaml").write_text(Path("tiny.yaml").read_text().replace("FunctionTask", "stalls.Stalls"))
+    Path("stall").touch()
+    command = [*SWEEP, "--grid=seed=0,1", "--jobs=2", "--allow=stalls", f"--trainer.devices={devices}"]
+    with start(*command) as process:
+        wait_for(lambda: len(list(Path().glob("*.stalled"))) == 2 * devices, process)
+        members = [psutil.Process(int(path.stem)) for path in Path().glob("*.stalled")]
+        process.kill()
+        Path("stall").unlink()
+        icl(*command)
+    assert [member for member in members if member.is_running() and member.status() != psutil.STATUS_ZOMBIE] == []
+    assert [row["seed"] for row in merged()] == ["0"] * 14 + ["1"] * 14
+    assert_same_weights("sweep/members/seed=0", tiny_run, tolerance=1e-4 * (devices - 1))
 
 
 @pytest.mark.parametrize(
