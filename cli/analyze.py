@@ -10,14 +10,14 @@ import docstring_parser
 import typer
 from typer.core import TyperGroup
 
-from icl_lightning.core.rows import Row
+from icl_lightning.core.rows import Row, Rows
 from icl_lightning.errors import UsageError
 from icl_lightning.report.results_file import Report, TextTable
 from icl_lightning.run import analyze as analyses
 from icl_lightning.run.folder import RunFolder
 
 from .options import Allow, NewFolder, Run
-from .printing import print_results, print_table, quoted, say
+from .printing import print_counts, print_results, print_table, quoted, say
 
 _Steps = Annotated[
     str | None, typer.Option(metavar="N|all", help="Use the checkpoint kept at this step, or follow all that are kept.")
@@ -111,6 +111,7 @@ def _print_report(report: Report) -> None:
         elif not isinstance(each, Row):
             say(each)
     print_results([each for each in printed if isinstance(each, Row)], report.axis or "x")
+    print_counts(Rows(report.rows).counts)
     if report.path is not None:
         say(f"Results and figures are in {quoted(report.path)}")
     elif not printed:

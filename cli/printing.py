@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from icl_lightning.core.rows import Row
+from icl_lightning.core.rows import Count, Row, Rows
 from icl_lightning.report.results_file import TextTable
 from icl_lightning.run.results import Verdict
 
@@ -55,6 +55,7 @@ def print_table(header: Sequence[str], lines: Iterable[Sequence[str | Text]], ti
 
 def print_outcome(rows: Sequence[Row], axis: str, verdicts: Sequence[Verdict], path: Path | None) -> None:
     print_results(rows, axis)
+    print_counts(Rows(rows).counts)
     print_verdicts({0: verdicts})
     say(f"Results and figures are in {quoted(path)}")
 
@@ -79,6 +80,14 @@ def print_results(rows: Sequence[Row], axis: str) -> None:
                 cells = (_number(by_x[x].get(name)) for name in predictors)
                 lines.append([evaluation, "all" if x is None else str(x), *cells])
         print_table(["evaluation", axis, *predictors], lines, metric)
+
+
+def print_counts(counts: Mapping[str, Count]) -> None:
+    """A sentence on how many examples the numbers are over. Evaluations with the same count share one."""
+    for count in dict.fromkeys(counts.values()):
+        names = ", ".join(name for name in counts if counts[name] == count)
+        reason = f" Another {count.left_out:,} were left out, because the model has trained on them."
+        say(f"The results of {names} are over {count.examples:,} examples.{reason * (count.left_out > 0)}")
 
 
 def print_summary(tables: Sequence[TextTable]) -> None:

@@ -28,8 +28,8 @@ class Count(NamedTuple):
 
 
 class Rows(list[Row]):
-    """Rows, with the `counts` behind each evaluation by its name."""
+    """Rows, with the `counts` behind each evaluation by its name. Made from other `Rows`, it keeps theirs."""
 
     def __init__(self, rows: Iterable[Row] = (), counts: Mapping[str, Count] | None = None) -> None:
         super().__init__(rows)
-        self.counts = dict(counts or {})
+        self.counts = dict[str, Count](counts or getattr(rows, "counts", {}))

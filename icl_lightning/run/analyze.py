@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from icl_lightning.core.rows import Row
+from icl_lightning.core.rows import Row, Rows
 from icl_lightning.errors import UsageError, blaming, suggest
 from icl_lightning.report.results_file import LabelledRow, Report
 from icl_lightning.run.folder import RunFolder
@@ -128,6 +128,7 @@ def analyze(
         run=run._location if run else None,
         figures=report.figures,
         recipe=(report.recipe or run.recipe) if run else None,
+        counts=Rows(report.rows).counts,
         analysis=name,
         options=json.loads(json.dumps(used, default=str, skipkeys=True)),
         step=step if step == "all" else run and run.step,
@@ -155,7 +156,7 @@ def _over_steps(report_on: "Callable[[Run], Report]", run: "Run") -> Report:
         for own, row in table
     ]
     return Report(
-        [row for _, row in table],
+        Rows((row for _, row in table), Rows(report.rows).counts),
         axis=axis,
         figures=dict(draw_settings(drawn, axis, "step")),
         printed=[f"At step {steps[-1]}, the last of {len(steps)}:", *report.rows],
@@ -165,10 +166,10 @@ def _over_steps(report_on: "Callable[[Run], Report]", run: "Run") -> Report:
 
 def _checked(found: object, name: str) -> Report:
     """A report whose rows hold plain numbers, as `results.csv` needs."""
-    report = Report(list(found)) if isinstance(found, Iterable) else found
+    report = Report(Rows(found)) if isinstance(found, Iterable) else found
     if not isinstance(report, Report) or not all(isinstance(row, Row) for row in report.rows):
         raise UsageError(f"The analysis '{name}' must return a Report or a list of Row, but returned {found!r:.80}.")
-    rows = []
+    rows = Rows(counts=Rows(report.rows).counts)
     for row in report.rows:
         try:
             if row.x is not None and row.x != int(row.x):

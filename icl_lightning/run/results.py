@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from icl_lightning.config.yaml_text import format_yaml
-from icl_lightning.core.rows import Row
+from icl_lightning.core.rows import Count, Row, Rows
 from icl_lightning.errors import UsageError, suggest
 from icl_lightning.files import write_atomically
 from icl_lightning.report.results_file import LabelledRow, format_results, read_results
@@ -157,6 +157,7 @@ def record(
     run: Path | None = None,
     figures: "Mapping[str, Figure] | None" = None,
     recipe: Mapping[str, Any] | None = None,
+    counts: Mapping[str, Count] | None = None,
     **entries: Any,
 ) -> Results:
     """Write rows into `out`, or else into a new folder called `name`, inside `run` or under runs/.
@@ -173,8 +174,10 @@ def record(
         if recipe is not None:
             write_atomically(folder.recipe, format_yaml(dict(recipe)))
         labelled = [({}, each) if isinstance(each, Row) else each for each in table]
+        rows = Rows((row for _, row in labelled), getattr(table, "counts", counts))
+        folder.record_counts(rows)
         save_results(labelled, axis, folder, figures)
-    return Results(folder.path, [row for _, row in labelled], [labels for labels, _ in labelled])
+    return Results(folder.path, rows, [labels for labels, _ in labelled])
 
 
 def save_results(

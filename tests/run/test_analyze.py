@@ -14,6 +14,7 @@ from helpers import ROOT
 
 from icl_lightning import Means, Report, Row, UsageError, analyze, load_run
 from icl_lightning.report.results_file import read_results
+from icl_lightning.run.folder import RunFolder
 
 MINE = '''
 from __future__ import annotations
@@ -111,6 +112,25 @@ def test_from_python_a_function_meets_an_open_run(run):
             call()
     assert analyze(lambda run: Report(printed=["hi"]), run).path is None
     assert [path.name for path in (run / "evaluations").iterdir()] == ["step-8"]
+
+
+COUNTED = """
+from icl_lightning import Row
+from icl_lightning.core.rows import Count, Rows
+
+def counted(run):
+    counts = {"a": Count(1200), "b": Count(7, 3), "c": Count(1200)}
+    return Rows([Row(name, "model", "step", None, run.step) for name in counts], counts)
+"""
+
+
+@pytest.mark.parametrize("step", ["12", "all"])
+def test_an_analysis_says_and_stores_how_many_examples_it_is_over(icl, run, step):
+    Path("mine.py").write_text(COUNTED)
+    printed = icl("analyze", "mine.counted", run, f"--step={step}", "--out=found").out
+    assert "The results of a, c are over 1,200 examples.\n" in printed
+    assert "b are over 7 examples. Another 3 were left out, because the model has trained on them." in printed
+    assert RunFolder("found").rows().counts == {"a": (1200, 0), "b": (7, 3), "c": (1200, 0)}
 
 
 def test_our_analyses_are_listed_without_importing_torch():
