@@ -54,8 +54,8 @@ CASES = {
     "joined": {"injection": icl.JoinedInjection(), "prelude": 1, "coda": 1, "loops": icl.PoissonLoops(2, most=3)},
     "progressive": {"injection": icl.AddedInjection(start="learned"), "loops": icl.ProgressiveLoops(4), "hold": 1},
     "carried": {
-        **{"injection": icl.NestedInjection(inner=1), "carry": icl.Carry(steps=2, exploration=0), "post_norm": True},
-        **{"halting": icl.CorrectnessHalting(cap=4), "gradient_window": 1, "loops": icl.ProportionalLoops(0.5)},
+        **{"injection": icl.NestedInjection(inner=1), "carry": icl.Carry(steps=2, exploration=0.5), "post_norm": True},
+        **{"halting": icl.CorrectnessHalting(cap=4), "gradient_window": 1},
     },
     "own mixer": {"mixer": OwnMixer(), "mask": icl.FullMask()},
     "own mixer with a learned stop": {"mixer": OwnMixer(), "halting": icl.LearnedHalting(cap=4), "checkpointing": True},

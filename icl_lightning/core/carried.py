@@ -1,17 +1,19 @@
 """Where a `Trainer` keeps the state that one step hands to the next, and how a checkpoint stores it."""
 
-from collections import deque
 from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
-from lightning import LightningModule, Trainer
+from lightning import Trainer
 from torch import Tensor
 
-from icl_lightning.core.stream import share
+from icl_lightning.core.contracts import Batch
 
 Carried: TypeAlias = dict[str, Tensor]
-"""Tensors without gradient, by name. Each has the batch's examples as its first axis."""
+"""Tensors without gradient, by name. Each has the batch's examples as its first axis.
+
+`slot` holds each example's index in the whole batch. It stays on the CPU.
+"""
 
 
 class CarriedParts:
@@ -21,29 +23,38 @@ class CarriedParts:
     """
 
     def __init__(self, stored: Carried | None = None) -> None:
-        self.stored, self.parts = stored, deque[Carried]()
+        self.stored, self.turn = stored or {}, 0
+        self.parts: dict[int, Carried] = {}
 
-    def take(self, module: LightningModule) -> Carried | None:
-        """What the next part left in the step before."""
-        if self.stored is None and not self.parts:
-            return None
-        trainer, own = module.trainer, module.trainer.accumulate_grad_batches
-        for index in range(own) if self.stored else ():
-            place = trainer.global_rank * own + index, trainer.world_size * own
-            whole = (self.stored or {}).items()
-            self.parts.append({name: each[share(len(each), *place)].to(module.device) for name, each in whole})
-        self.stored = None
-        return self.parts.popleft() if len(self.parts) == own else None
+    def take(self, trainer: Trainer, batch: Batch) -> Carried:
+        """What this part of the batch left in the step before. At first, that is only its slots' numbers."""
+        own = trainer.accumulate_grad_batches
+        self.turn %= own
+        index, parts = trainer.global_rank * own + self.turn, trainer.world_size * own
+        carried = self.parts.get(self.turn)
+        if carried is None:
+            carried = {name: whole[index::parts].to(batch.inputs.device) for name, whole in self.stored.items()}
+        if any(len(values) != len(batch.inputs) for values in carried.values()):  # The batch size has changed.
+            carried = {}
+        return carried | {"slot": index + parts * torch.arange(len(batch.inputs), device="cpu")}
 
-    def put(self, carried: Carried | None) -> None:
-        if carried is not None:
-            self.parts.append(carried)
+    def put(self, carried: Carried) -> None:
+        self.parts[self.turn] = carried
+        self.turn += 1
 
-    def whole(self, trainer: Trainer) -> Carried | None:
+    def whole(self, trainer: Trainer) -> Carried:
         """All ranks' parts, joined on the CPU. Every rank must call this."""
         if not self.parts:
             return self.stored
-        by_rank = [[{name: each.cpu() for name, each in part.items()} for part in self.parts]] * trainer.world_size
+        own = [{name: values.cpu() for name, values in part.items()} for part in self.parts.values()]
+        by_rank = [own] * trainer.world_size
         if trainer.world_size > 1:
-            dist.all_gather_object(by_rank, by_rank[0])
-        return {name: torch.cat([part[name] for parts in by_rank for part in parts]) for name in self.parts[0]}
+            dist.all_gather_object(by_rank, own)
+        joined = {name: torch.cat([part[name] for parts in by_rank for part in parts]) for name in own[0]}
+        order = joined.pop("slot").argsort()
+        return {name: values[order] for name, values in joined.items()}
+
+
+def filled(batch: Batch, slots: int) -> Batch:
+    """An example for every slot. The short batch at the end of an epoch repeats its own."""
+    return batch.select(torch.arange(slots) % len(batch.inputs)) if len(batch.inputs) < slots else batch

@@ -25,7 +25,7 @@ class Batch(NamedTuple):
         queries: Shaped as the inputs. If given, position k is predicted from the inputs before it and `queries[:, k]`.
         latents: What each example was made from (example, parameter), for oracles and analyses. No model reads it.
         seed: The seed of the training stream, for what else is drawn in a step, such as a loop count.
-        most_loops: The largest of `loops`. `to` notes it while they are on the CPU, so that no step waits for a GPU.
+        most_loops: A bound on `loops`. `to` notes it while they are on the CPU, so that no step waits for a GPU.
         unrolling: What a looped model's `training_loss` asks of its `forward`.
     """
 
@@ -48,7 +48,7 @@ class Batch(NamedTuple):
         """The same batch on a device."""
         moved = self._map(lambda field: _moved(field, torch.device(device)))
         if self.loops is not None and self.loops.is_cpu and len(self.loops):
-            return moved._replace(most_loops=int(self.loops.max()))
+            return moved._replace(most_loops=max(int(self.loops.max()), self.most_loops or 0))
         return moved
 
     def _map(self, change: Callable[[Tensor], Tensor | None]) -> "Batch":

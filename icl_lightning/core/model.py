@@ -45,6 +45,14 @@ class Model(Recorded, LoggedModule, ABC):
     def forward(self, batch: Batch) -> Tensor:
         """Predictions or logits (example, position, output). It must not read `batch.targets` or `batch.latents`."""
 
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if arguments and not hasattr(arguments[0], "inputs"):
+            raise UsageError(
+                f"A model takes a Batch, not a {type(arguments[0]).__name__}. "
+                "Give it task.batch('test', 0), or icl.Batch(inputs, targets, scored)."
+            )
+        return super().__call__(*arguments, **options)
+
     @classmethod
     def load_from_checkpoint(
         cls,
@@ -96,13 +104,20 @@ class Model(Recorded, LoggedModule, ABC):
         """The whole loss of an optimiser step, from the weights and these arguments alone."""
         return self.loss(call(self, batch), batch) + self.extra_loss(batch)
 
+    @property
+    def carries(self) -> bool:
+        """Whether `carried_loss` hands examples and their states from one training step to the next."""
+        return type(self).carried_loss is not Model.carried_loss
+
     def carried_loss(self, batch: Batch, step: int, carried: Carried | None = None) -> tuple[Tensor, Carried | None]:
         """`training_loss`, for a model that takes a state from the step before, and hands one to the next."""
         return self.training_loss(batch, step), None
 
     def training_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
-        loss, carried = self.carried_loss(batch, self.global_step, self._carried.take(self))
-        self._carried.put(carried)
+        carried = self._carried.take(self.trainer, batch) if self.carries else None
+        loss, carried = self.carried_loss(batch, self.global_step, carried)
+        if carried is not None:
+            self._carried.put(carried)
         return loss
 
     def configure_model(self) -> None:

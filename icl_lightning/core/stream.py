@@ -7,6 +7,7 @@ import torch
 from lightning import Trainer
 from lightning.pytorch import callbacks
 
+from icl_lightning.core.carried import filled
 from icl_lightning.core.contracts import Batch
 from icl_lightning.errors import UsageError
 
@@ -61,14 +62,21 @@ def check_batch_splits(batch_size: int, parts: int) -> None:
         raise UsageError(f"batch_size is {batch_size}, too few for {parts} parts (devices x accumulate_grad_batches).")
 
 
-def share(examples: int, index: int, parts: int) -> slice:
-    """The examples of one of several disjoint parts."""
-    return slice(examples * index // parts, examples * (index + 1) // parts)
+def check_epochs(model: Any) -> None:
+    """Refuse to count epochs for a model that would miss most examples of each."""
+    if getattr(model, "carries", False):
+        raise UsageError(
+            "max_epochs cannot act under carry: only a free slot takes a new example, so a pass over the data trains "
+            "on few of its rows. Set max_steps in its place."
+        )
 
 
 def _part(batch: Batch, index: int, parts: int) -> Batch:
-    """One of several disjoint parts. The mean of the parts' losses is the loss of the whole batch."""
-    part = batch.select(share(len(batch.inputs), index, parts))
+    """One of several disjoint parts. The mean of the parts' losses is the loss of the whole batch.
+
+    Examples are dealt out in turn, so that the parts of a batch that is sorted by length cost the same.
+    """
+    part = batch.select(torch.arange(len(batch.inputs))[index::parts])
     if not len(part.inputs):  # Every rank must take part in every pass, so run one unscored example.
         part = batch.select(slice(1))._replace(scored=torch.zeros_like(batch.scored[:1]))
     return part._replace(divisor=batch.scored.sum().clamp(min=1) / parts)
@@ -80,6 +88,10 @@ class TrainingStream:
     def __init__(self, draw: Callable[[int], Batch], trainer: Trainer, steps_per_epoch: int | None = None) -> None:
         self.draw, self.trainer, self.accumulated = draw, trainer, trainer.accumulate_grad_batches
         self.epoch = steps_per_epoch if counts_epochs(trainer) else None
+        if self.epoch:
+            check_epochs(trainer.lightning_module)
+        carries = steps_per_epoch and getattr(trainer.lightning_module, "carries", False)
+        self.slots = len(draw(0).inputs) if carries else 0
 
     def __len__(self) -> int:
         return (self.epoch or self.trainer.max_steps) * self.accumulated
@@ -87,7 +99,7 @@ class TrainingStream:
     def __iter__(self) -> Iterator[Batch]:
         first_part, start = self.trainer.global_rank * self.accumulated, self.trainer.global_step
         for step in range(start, (start // self.epoch + 1) * self.epoch if self.epoch else self.trainer.max_steps):
-            batch = self.draw(step)
+            batch = filled(self.draw(step), self.slots)
             for index in range(first_part, first_part + self.accumulated):
                 yield _part(batch, index, self.trainer.world_size * self.accumulated)
 

@@ -18,7 +18,7 @@ from torch import nn
 
 from icl_lightning.core.contracts import Batch
 from icl_lightning.core.hardware import default_accelerator, has_fast_bfloat16, unusable_gpu
-from icl_lightning.core.stream import check_trainer
+from icl_lightning.core.stream import check_epochs, check_trainer
 from icl_lightning.core.task import Task
 from icl_lightning.errors import UsageError, check_range, root_cause
 from icl_lightning.nn.loop.model import LoopedModel
@@ -86,7 +86,10 @@ def build_trainer(recipe: Recipe, root: Path | None = None) -> Trainer:
         trainer = Trainer(**arguments | _hardware(arguments))
     except Exception as error:
         raise UsageError(f"trainer: {root_cause(error)}") from error
-    check_trainer(trainer, has_epochs=given.get("max_epochs", -1) > 0)
+    has_epochs = given.get("max_epochs", -1) > 0
+    check_trainer(trainer, has_epochs)
+    if has_epochs:
+        check_epochs(recipe.model(recipe.task().spec))
     _check_supported(trainer)
     check_launch(trainer)
     return trainer

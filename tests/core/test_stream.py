@@ -80,7 +80,9 @@ def test_ranks_and_accumulated_parts_cover_the_batch_once(ranks, accumulated, ba
         )
         parts += TrainingStream(lambda step: task.batch("train", step), trainer)
     whole = task.batch("train", 5)
-    assert torch.equal(torch.cat([part.inputs for part in parts]), whole.inputs)
+    assert len(parts) == ranks * accumulated
+    for index, part in enumerate(parts):
+        assert torch.equal(part.inputs, whole.inputs[index :: len(parts)])
     assert sum(part.divisor for part in parts) == pytest.approx(whole.scored.sum())
 
 

@@ -4,6 +4,7 @@ import math
 import statistics
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -184,12 +185,11 @@ def test_an_exploring_example_stays_although_the_rule_stops_it():
     def stays(exploration):
         carry, carried, ages = icl.Carry(steps=5, exploration=exploration), None, []
         for step in range(200):
-            slots = carry.refill(carried, MAZES.batch("train", step), None)
+            _, slots = carry.refill(carried, MAZES.batch("train", step), step, None)
             carried = carry.advance(slots, torch.zeros(6, 16, 1), torch.ones(6, dtype=torch.bool))
             ages += carried["age"][carried["free"]].tolist()
         return ages
 
-    torch.manual_seed(0)
     assert set(stays(0)) == {1} and set(stays(1)) == {2, 3, 4, 5}
     assert statistics.mean(age > 1 for age in stays(0.1)) == pytest.approx(0.1, abs=0.03)
 
@@ -213,6 +213,76 @@ def test_a_trainer_carries_as_a_plain_loop_does(accumulated):
     stock = small(**FORMS["trm"])
     plain_trainer(max_steps=5, accumulate_grad_batches=accumulated).fit(stock, MAZES)
     assert_close(stock.state_dict(), model.state_dict(), atol=1e-5 * (accumulated > 1), rtol=0)
+
+
+ROWS = torch.stack([torch.arange(20), torch.arange(20) % 7], dim=1)
+
+
+def rows_task(batch_size=5):
+    """16 training rows, each named by its first token. So an epoch ends on a batch of one."""
+    return icl.DatasetTask(inputs=ROWS, targets=ROWS[:, 1] % 4, batch_size=batch_size, seed=0)
+
+
+def explorer(**settings):
+    """Its rule stops every example at once, so that exploration alone decides how long one stays."""
+    usual = {"carry": icl.Carry(steps=5, exploration=0.5), "halting": icl.ConvergenceHalting(tolerance=9)}
+    return small(rows_task(), mask=icl.CausalMask(), **usual | settings)
+
+
+@pytest.mark.parametrize("accumulated", [1, 2, 5])
+def test_exploration_and_an_epochs_short_batch_do_not_depend_on_the_accumulation(accumulated):
+    model, task, carried, ages = explorer().double(), rows_task(), None, set()
+    optimizer, scheduler = model.build_optimizer(12)
+    for step in range(12):
+        loss, carried = model.carried_loss(task.batch("train", step), step, carried)
+        loss.backward()
+        optimizer.step(), scheduler.step(), optimizer.zero_grad()
+        ages.update(carried["age"].tolist())
+    stock = explorer()
+    plain_trainer(max_steps=12, accumulate_grad_batches=accumulated, precision="64-true").fit(stock, task)
+    assert_close(stock.state_dict(), model.state_dict(), atol=1e-6, rtol=0)
+    assert len(ages) > 3
+
+
+def test_an_epochs_short_batch_neither_empties_the_slots_nor_enlarges_the_loss():
+    model, task, carried = explorer(carry=icl.Carry(steps=6), halting=icl.FixedHalting(1)), rows_task(), None
+    assert len(task.batch("train", 3).inputs) == 1
+    for step in range(6):
+        loss, carried = model.carried_loss(task.batch("train", step), step, carried)
+        assert carried["age"].tolist() == [step + 1] * 5
+        assert torch.equal(carried["inputs"], task.batch("train", 0).inputs)
+        logits = model.read_out(carried["hidden"])[carried["scored"]]
+        assert_close(loss, F.cross_entropy(logits, carried["targets"][carried["scored"]]))
+
+
+@pytest.mark.parametrize("batch_size", [4, 5])
+def test_every_row_gets_a_slot_even_if_the_stays_keep_time_with_the_epochs(batch_size):
+    carry, task, carried, taken = icl.Carry(steps=4), rows_task(batch_size), None, []
+    assert task.steps_per_epoch == carry.steps
+    for step in range(1600):
+        batch, slots = carry.refill(carried, task.batch("train", step), step, None)
+        carried = carry.advance(slots, torch.zeros(batch_size, 2, 1), torch.zeros(batch_size, dtype=torch.bool))
+        taken += batch.inputs[slots["age"] == 0, 0].tolist()
+    counts = [taken.count(row) for row in set(taken)]
+    assert counts == pytest.approx([400 * batch_size / 16] * 16, rel=0.3)
+
+
+def test_epochs_are_refused_under_a_carry():
+    with pytest.raises(icl.UsageError, match="max_epochs cannot act under carry"):
+        plain_trainer(max_epochs=2).fit(explorer(), rows_task())
+    np.savez("rows.npz", inputs=ROWS, targets=ROWS[:, 1] % 4)
+    Path("carry.yaml").write_text(RECIPE)
+    changes = {"data": {"class_path": "DatasetTask", "path": "rows.npz"}, "trainer.max_epochs": 2}
+    with pytest.raises(icl.UsageError, match="max_epochs cannot act under carry"):
+        icl.fit("carry.yaml", changes, out="run")
+    assert not Path("run").exists()
+
+
+def test_a_resume_with_a_smaller_batch_has_fewer_slots():
+    Path("carry.yaml").write_text(RECIPE)
+    icl.fit("carry.yaml", {"trainer.max_steps": 2}, out="run")
+    icl.fit(resume="run", overrides={"trainer.max_steps": 3, "data.batch_size": 3})
+    assert checkpoint("run")["carried"]["age"].tolist() == [1] * 3
 
 
 RECIPE = """
@@ -254,4 +324,25 @@ def test_two_processes_carry_as_one_does_and_one_resumes_their_slots(icl):
         Path("two", name).unlink()
     icl("fit", "--resume=two", "--trainer.devices=1")
     assert_same_weights("two", "alone", 1e-5)
+    assert_close(checkpoint("two")["carried"], checkpoint("alone")["carried"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_two_processes_explore_and_end_an_epoch_as_one_does(icl):
+    np.savez("rows.npz", inputs=ROWS, targets=ROWS[:, 1] % 4)
+    Path("rows.yaml").write_text(
+        """
+        data: {class_path: DatasetTask, init_args: {path: rows.npz, batch_size: 5}}
+        model:
+          class_path: LoopedTransformer
+          init_args:
+            {layers: 1, width: 8, tokens: plain, carry: {steps: 5, exploration: 0.5},
+             loops: {class_path: FixedLoops, loops: 2}, halting: {class_path: ConvergenceHalting, tolerance: 9}}
+        trainer: {max_steps: 12, accelerator: cpu, precision: 64-true}
+        """
+    )
+    icl("fit", "--recipe=rows.yaml", "--out=alone")
+    finish(start("fit", "--recipe=rows.yaml", "--out=two", "--trainer.devices=2"))
+    assert_same_weights("two", "alone", 1e-5)
+    assert checkpoint("two")["carried"]["least"].any()
     assert_close(checkpoint("two")["carried"], checkpoint("alone")["carried"], atol=1e-4, rtol=0)

@@ -213,3 +213,9 @@ def test_one_graph_serves_every_step_of_a_random_schedule():
     with torch.compiler.set_stance("fail_on_recompile"):
         for step in range(4, 12):
             assert_close(compiled(batch, step), model.training_loss(batch, step))
+
+
+@pytest.mark.parametrize(("task", "build"), trainable_models())
+def test_a_model_says_that_it_takes_a_batch(task, build):
+    with pytest.raises(icl.UsageError, match="takes a Batch, not a Tensor"):
+        build()(task.batch("train", 0).inputs)

@@ -15,7 +15,7 @@ def test_the_cases_use_every_option_and_give_the_ranks_different_loop_counts():
     options = inspect.signature(LoopedModel.__init__).parameters.values()
     assert {each.name for each in options if each.kind == each.KEYWORD_ONLY} <= set().union(*CASES.values())
     loops = [task().batch("train", step).loops for step in range(STEPS)]
-    shortest = [sorted([int(each[0]), int(each[1:].min())]) for each in loops]
+    shortest = [sorted([int(each[1]), int(each[::2].min())]) for each in loops]
     assert any(fewer <= 3 < more for fewer, more in shortest)
 
 

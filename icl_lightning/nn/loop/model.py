@@ -17,7 +17,7 @@ from icl_lightning.core.logged_module import accuracy
 from icl_lightning.core.losses import position_losses
 from icl_lightning.core.model import Model, divisor
 from icl_lightning.errors import UsageError, check_range
-from icl_lightning.nn.loop.carry import EXAMPLE_FIELDS, Carry
+from icl_lightning.nn.loop.carry import Carry
 from icl_lightning.nn.loop.cells import Injection, as_injection
 from icl_lightning.nn.loop.halted import Loop, doubts
 from icl_lightning.nn.loop.halting import FixedHalting, HaltingRule, LoopState, OracleHalting
@@ -104,13 +104,16 @@ class LoopedModel(SequenceModel):
         seen = inputs, *self.spec.regions(inputs)
         return Loop(step, read, self.injection.first_state(embedded), *seen, self.spec.reveals_answers)
 
+    @property
+    def carries(self) -> bool:
+        return self.carry is not None
+
     def carried_loss(self, batch: Batch, step: int, carried: Carried | None = None) -> tuple[Tensor, Carried | None]:
         if self.carry is None:
             return super().carried_loss(batch, step, carried)
-        slots = self.carry.refill(carried, batch, self.spec.padding_token)
-        examples: dict[str, Any] = {name: slots[name] for name in EXAMPLE_FIELDS if name in slots}
+        batch, slots = self.carry.refill(carried, batch, step, self.spec.padding_token)
         unrolling = Unrolling(step, slots=slots)
-        batch = batch._replace(**examples, divisor=divisor(batch), most_loops=None, unrolling=unrolling)
+        batch = batch._replace(unrolling=unrolling)
         return self.training_loss(batch, step), unrolling.slots
 
     def training_loss(self, batch: Batch, step: int) -> Tensor:
