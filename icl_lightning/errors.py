@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
+from sysconfig import get_path
+from traceback import extract_tb
 
 
 class UsageError(ValueError):
@@ -39,11 +42,22 @@ def blaming(place: str) -> Iterator[None]:
 
 
 def root_cause(error: BaseException) -> str:
-    """The first line of the innermost error's message, since libraries wrap what they call."""
+    """The first line of the innermost error's message, and the last line of the user's code that it passed."""
     while error.__cause__ and not isinstance(error, UsageError):
         error = error.__cause__
     message = str(error).strip().partition("\n")[0]
-    return message if isinstance(error, UsageError) else f"{type(error).__name__}: {message}"
+    if isinstance(error, UsageError):
+        return message
+    own = [frame for frame in extract_tb(error.__traceback__) if is_users_file(Path(frame.filename))]
+    return f"{type(error).__name__}: {message}" + (f" ({own[-1].filename}, line {own[-1].lineno})" if own else "")
+
+
+def is_users_file(path: Path) -> bool:
+    """Whether a file or folder of code is neither ours, nor Python's, nor an installed library's."""
+    ours = Path(__file__).parent
+    is_library = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    is_ours_or_pythons = path.is_relative_to(ours) or path.is_relative_to(get_path("stdlib"))
+    return path.exists() and not is_library and not is_ours_or_pythons
 
 
 def check_range(name: str, value: float, low: float, high: float = float("inf")) -> None:

@@ -16,7 +16,7 @@ from lightning import Trainer
 
 import icl_lightning
 from icl_lightning import Batch, Spec, Task
-from icl_lightning.run.evaluations import Setup
+from icl_lightning.core.setup import Setup
 
 ROOT = Path(__file__).parent.parent
 ICL = str(Path(sysconfig.get_path("scripts")) / "icl")
@@ -47,6 +47,7 @@ expect:
 """
 
 SUDOKU = "53..7....6..195....98....6.8...6...34..8.3..17...2...6.6....28....419..5....8..79"
+HARD_SUDOKU = "8..........36......7..9.2...5...7.......457.....1...3...1....68..85...1..9....4.."  # Inkala, 2012.
 SUDOKU_SOLVED = "534678912672195348198342567859761423426853791713924856961537284287419635345286179"
 
 
@@ -136,4 +137,4 @@ def wait_for(condition, process):
 
 def run_of(model, task):
     """What an analysis reads of a run, for a model or a solver that was never trained."""
-    return SimpleNamespace(model=model, task=task, setup=lambda: Setup(task, model, {}, 128))
+    return SimpleNamespace(model=model, task=task, setup=lambda _=None: Setup(task, model, {}, 128))

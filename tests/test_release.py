@@ -16,6 +16,7 @@ from icl_lightning.run.recipe import load_recipe
 
 STORED = ROOT / "tests/stored"
 RUNS = sorted(path.parent.name for path in STORED.glob("format-?-*/run.json"))
+REPEATING = "format-2-repeats"  # Its repeated rows fell on both sides of the split.
 LEAKING = "format-1-v0.2-halting"  # Its rule chose one loop for a whole prompt, from inputs that hold answers.
 
 
@@ -24,7 +25,7 @@ def assert_same_rows(now, then, **tolerance):
     assert [values[row[:4]] for row in then] == pytest.approx([row.value for row in then], **tolerance)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", [name for name in RUNS if name != REPEATING])
 def test_a_stored_run_and_its_checkpoint_alone_predict_as_they_did(name):
     run, then = load_run(STORED / name), torch.load(STORED / name / "predictions.pt", weights_only=True)
     batch = run.task.batch("test", 0).select(slice(2))
@@ -41,13 +42,25 @@ def test_evaluations_with_settings_that_are_now_refused_or_have_new_defaults_giv
     assert_same_rows(rows, run.results, rel=1e-4)
 
 
-@pytest.mark.parametrize("name", [name for name in RUNS if name != LEAKING])
+@pytest.mark.parametrize("name", [name for name in RUNS if name not in (LEAKING, REPEATING)])
 def test_a_stored_run_continues_to_the_weights_and_results_that_the_release_reached(name, icl):
     shutil.copytree(STORED / name, "run", ignore=shutil.ignore_patterns("last.ckpt", "results.csv"))
     icl("fit", "--resume=run")
     # Another processor rounds in another way, which the optimisers' normalised steps enlarge.
     torch.testing.assert_close(weights("run"), weights(STORED / name), atol=1e-3, rtol=0)
     assert_same_rows(load_run("run").results, load_run(STORED / name).results, rel=0.02, abs=1e-3)
+
+
+def test_a_stored_run_that_was_split_by_row_predicts_as_it_did_and_is_not_scored_on_what_it_trained_on():
+    run, then = load_run(STORED / REPEATING), torch.load(STORED / REPEATING / "predictions.pt", weights_only=True)
+    batch = run.task.examples_at(torch.arange(2))._replace(inputs=then["inputs"])
+    torch.testing.assert_close(run.model(batch), then["predictions"], atol=1e-5, rtol=1e-4)
+    rows = torch.randperm(60, generator=icl_lightning.generator(0, 5))[36:]  # As 0.3 chose them.
+    trained = set(map(tuple, run.task.examples_at(rows).inputs.tolist()))
+    later = icl_lightning.fit(STORED / REPEATING / "recipe.yaml", {"data.path": run.task.path, "init_from": run.path})
+    for task in (run.setup().task, later.setup().task):
+        tested = {tuple(row) for batch in task.held_out("test") for row in batch.inputs.tolist()}
+        assert tested and task.left_out("test") and not tested & trained
 
 
 def test_a_stored_sweep_opens_with_its_rows_and_members():

@@ -13,7 +13,7 @@ from typing import Literal, get_args, get_origin
 import numpy as np
 import pytest
 import torch
-from helpers import SUDOKU, public_subclasses
+from helpers import HARD_SUDOKU, SUDOKU, public_subclasses
 from torch import nn
 
 import icl_lightning as icl
@@ -27,7 +27,18 @@ USUAL = {
     **{"least": 1, "most": 4, "size": 2, "every": 1, "backbone": nn.Softsign(), "tolerance": 0.2},
     **{"AlgebraTask.structures": ["C3", "C4"], "FunctionMixture.classes": [icl.LinearFunctions(), icl.DecisionTrees()]},
     **{"FixedLoops.loops": 3, "FixedHalting.loops": 3, "PrefixMask.length": 2, "ConfidenceHalting.per": "example"},
-    **{"MazeTask.size": 4, "pool": 2, "mean": 4, "PoissonLoops.most": 16, "inner": 1, "steps": 2},
+    **{
+        "MazeTask.size": 4,
+        "LearnedPositions.length": 6,
+        "max_iterations": 2,
+        "trees": 3,
+        "warmup_steps": 1,
+        "pool": 2,
+        "mean": 4,
+        "PoissonLoops.most": 16,
+        "inner": 1,
+        "steps": 2,
+    },
 }
 """Small values to start from. A name may be qualified by its class."""
 
@@ -46,7 +57,13 @@ CHANGES = {
     **{"hidden_rows": 1, "hidden_columns": 1, "rank": 3, "decay": 0.5, "noise_variance": 0.1, "training_scale": 2},
     **{"max_training_norm": 0.01, "group": "C3", "test_length": 7, "modulus": 3, "pool": 3, "vary_density": True},
     **{"MazeTask.size": 5, "test_size": 5, "train_puzzles": "puzzle.txt", "test_puzzles": "puzzle.txt"},
-    **{"path": "other.npz", "held_out_share": 0.3, "causal": False, "ModularAdditionTask.modulus": 8},
+    **{
+        "path": "other.npz",
+        "held_out_share": 0.3,
+        "targets_as": ("numbers", "next_token"),
+        "causal": False,
+        "ModularAdditionTask.modulus": 8,
+    },
     **{f"DatasetTask.{name}": value for name, value in OWN_DATA.items()},
     # Models.
     **{"optimizer": icl.AdamW(), "schedule": icl.RateSchedule(warmup_steps=1), "backbone": nn.Tanh(), "layers": 2},
@@ -64,18 +81,28 @@ CHANGES = {
     **{"per_position": 0.3, "RampedLoops.start": 2, "end": 2, "increment": 1, "every": 2, "least": 4, "most": 1},
     **{"prelude": 1, "coda": 1, "carry": icl.Carry(), "steps": 3, "exploration": 1, "inner": 2, "threshold": 1e-3},
     **{"mean": 8, "spread": 2, "PoissonLoops.most": 4},
+    # Optimisers, schedules, positions and solvers.
+    **{"lr": 0.1, "adam_lr": 0.1, "betas": ((0.1, 0.2),), "weight_decay": 1, "momentum": 0.1, "base": 3},
+    **{"warmup_steps": 3, "decay_share": 0.3, "RateSchedule.decay": ("cosine", "none"), "LearnedPositions.length": 99},
+    **{"trees": 2, "rate": 0.01, "penalty": 9, "signs": True, "max_iterations": 1, "alpha": 1, "neighbours": 1},
+    **{"guesses": False, "mechanisms": ["copy"], "epochs": 2, "TrainedNetwork.batch_size": 1, "GreedyTree.depth": 1},
     **{"per": "position", "ConfidenceHalting.per": ("batch", "position")},  # On this task, None means "example".
 }
 """Another value for each argument, or a tuple of several. A `Literal` needs no entry: all of its values are tried."""
 
 FIRST_WEIGHTS = ("init_std", "mimetic_init")
 REGRESSION, COPY = icl.FunctionTask(dims=3, points=6, batch_size=4), icl.CopyTask(length=3, batch_size=32)
+NOISY = icl.FunctionTask(dims=3, points=9, batch_size=4, noise=0.5, function_pool=4)
+SOLVED = {"algebra": icl.AlgebraTask(facts=12, batch_size=16), "completion": icl.CompletionTask(batch_size=2)}
+SOLVED |= {"computer": icl.FunctionTask(dims=2, points=3, batch_size=1)}
 LOOPED = {"loops": icl.FixedLoops(3), "halting": icl.FixedHalting(3)}
 SMALL = {"layers": 1, "width": 8, "heads": 2}
 TASK_PLUGS = {icl.FunctionClass: "functions", icl.InputDistribution: "inputs", icl.QueryShift: "queries"}
-MODEL_PLUGS = {icl.Mixer: "mixer", icl.Mask: "mask"}
+MODEL_PLUGS = {icl.Mixer: "mixer", icl.Mask: "mask", icl.Positions: "positions"}
+MODEL_PLUGS |= {icl.Optimizer: "optimizer", icl.RateSchedule: "schedule"}
 LOOP_PLUGS = {icl.HaltingRule: "halting", icl.LoopSchedule: "loops", icl.Injection: "injection", icl.Carry: "carry"}
-KINDS = [
+SOLVERS = [kind for kind in public_subclasses(icl.Solver) if kind.__init__ is not object.__init__]
+KINDS = SOLVERS + [
     kind for base in (icl.Task, icl.Model, *TASK_PLUGS, *MODEL_PLUGS, *LOOP_PLUGS) for kind in public_subclasses(base)
 ]
 
@@ -141,10 +168,21 @@ def model_outputs(kind, settings, task, keeps_weights):
     yield icl.predict(model, batch)
 
 
+def takes_longer_inputs(model):
+    try:
+        return icl.predict(model, NOISY.batch("train", 0)) is not None
+    except icl.UsageError:
+        return False
+
+
 def outputs(kind, settings, keeps_weights):
     """What a user can see of a class, one tensor at a time, so that a comparison stops at the first difference."""
     if issubclass(kind, icl.Task):
         yield from task_outputs(kind(**settings))
+    elif issubclass(kind, icl.Solver):
+        family = kind.__module__.split(".")[2]
+        task = icl.SudokuTask(test_puzzles="hard.txt") if family == "puzzles" else SOLVED.get(family, NOISY)
+        yield icl.predict(kind(**settings).fit(task), task.batch("test" if family == "puzzles" else "train", 0))
     elif issubclass(kind, icl.Model):
         task = icl.CompletionTask(rows=4, columns=4, batch_size=4) if "sketch" in arguments(kind) else REGRESSION
         yield from model_outputs(kind, settings, task, keeps_weights)
@@ -154,7 +192,14 @@ def outputs(kind, settings, keeps_weights):
         if plug in TASK_PLUGS.values():
             yield from task_outputs(icl.FunctionTask(dims=4, points=6, batch_size=8, **part))
         elif plug in MODEL_PLUGS.values():
-            yield from model_outputs(icl.Transformer, {**SMALL, "heads": 1, **part}, REGRESSION, keeps_weights)
+            if plug == "positions":  # More room shows only on longer inputs.
+                yield torch.tensor(takes_longer_inputs(icl.Transformer(REGRESSION.spec, **SMALL, **part)))
+            yield from model_outputs(
+                icl.Transformer,
+                {**SMALL, "heads": 1, "schedule": icl.RateSchedule(warmup_steps=1), **part},
+                REGRESSION,
+                keeps_weights,
+            )
         else:
             part |= {"halting": icl.ConvergenceHalting(tolerance=0.7)} if plug == "carry" else {}  # Some stop.
             yield from model_outputs(icl.LoopedTransformer, SMALL | part, COPY, keeps_weights)
@@ -190,8 +235,9 @@ def ignored(kind, names=None, **beside):
 def table():
     Path("table.csv").write_text("0,1,2,3\n1,0,3,2\n2,3,0,1\n3,2,1,0\n")
     Path("puzzle.txt").write_text(SUDOKU)
+    Path("hard.txt").write_text(HARD_SUDOKU)
     for seed, name in enumerate(("data.npz", "other.npz")):
-        np.savez(name, inputs=(tokens := np.random.default_rng(seed).integers(9, size=(90, 3))), targets=tokens)
+        np.savez(name, inputs=(tokens := np.random.default_rng(seed).integers(9, size=(90, 3))), targets=8 - tokens)
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
@@ -226,6 +272,7 @@ def test_a_tasks_arguments_act_in_each_format_and_distribution_or_are_refused(ki
     [
         *((kind, ["cap_per_position"], {"cap": 3}) for kind in KINDS if "cap_per_position" in arguments(kind)),
         *((icl.FeatureTransformer, None, {"mixer": mixer}) for mixer in choices(icl.FeatureTransformer, "mixer")),
+        (icl.RateSchedule, ["decay_share"], {"decay": "none"}),
         (icl.Transformer, ["gated_mlp", "norm", "bias"], {"mlp_ratio": 0}),
         (icl.Transformer, ["norm"], {"final_norm": False}),
         (icl.LoopedTransformer, ["loss_window", "hold", "gradient_window"], {"halting": icl.PonderHalting(cap=3)}),

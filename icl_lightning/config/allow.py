@@ -1,7 +1,8 @@
 """The one allow-list: which classes and functions a recipe or a checkpoint may name."""
 
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 
 import icl_lightning
 from icl_lightning.config.describe import class_path
-from icl_lightning.errors import UsageError, suggest
+from icl_lightning.errors import UsageError, is_users_file, root_cause, suggest
 
 Allow = Sequence[str | type] | str | type
 """Modules that a recipe may import, by name, and classes that it may use."""
@@ -54,7 +55,7 @@ class Imports:
                 else:
                     self._import_file(name, file.resolve())
             except Exception as error:
-                raise UsageError(f"Importing '{name}' failed: {type(error).__name__}: {error}") from error
+                raise UsageError(f"Importing '{name}' failed: {root_cause(error)}") from error
 
     def _import_file(self, name: str, file: Path) -> None:
         spec = spec_from_file_location(name, file)
@@ -122,6 +123,32 @@ class Imports:
             f"there is no class '{name}' in {file or module}. {suggest(name, classes)} "
             f"In Python, a class that is defined elsewhere can be passed as allow=[{name}]."
         )
+
+
+def users_files(names: Iterable[str], loaded: Mapping[str, Path]) -> dict[str, Path]:
+    """Every file of these modules or packages, and of those that they import, other than installed libraries.
+
+    `loaded` has the modules that came from a file of their own, by name.
+    """
+    found, seen = {}, {*names, "icl_lightning"}
+    roots = [root for name in seen - {"icl_lightning"} for root in _roots(name, loaded)]
+    for root in roots:  # The list grows as imports are found.
+        for file in sorted(root.rglob("*.py")) if root.is_dir() else [root]:
+            found[file.relative_to(root.parent).as_posix()] = file
+            lines = re.findall(r"(?m)^\s*(?:from (\w+)|import (.+))", file.read_text(errors="replace"))
+            imported = set(re.findall(r"(?:^|,)\s*(\w+)", ",".join(map("".join, lines)))) - seen
+            seen |= imported
+            roots += [other for name in imported for other in _roots(name, loaded) if is_users_file(other)]
+    return found
+
+
+def _roots(name: str, loaded: Mapping[str, Path]) -> list[Path]:
+    """A module's file, or a package's folders."""
+    if name in loaded:
+        return [loaded[name]]
+    spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else find_spec(name)
+    paths = spec.submodule_search_locations or [spec.origin] * spec.has_location if spec else []
+    return [Path(path) for path in paths]
 
 
 def _is_within(module: str, packages: Sequence[str]) -> bool:

@@ -162,6 +162,9 @@ def _recipe_2_to_3(recipe: Data) -> None:
     untyped = [1280] if _class_name(recipe.get("data")) == "DatasetTask" else []
     if arguments_of(recipe.get("data")).get("test_puzzles"):
         untyped = [1280, 1000]
+    task = arguments_of(recipe.get("data"))
+    if _class_name(recipe.get("data")) == "DatasetTask" and {"scored", "dataset", "causal"} <= task.keys():
+        task["targets_as"] = "given"  # Only a run's own recipe spells those out. Its model needs the targets it had.
     for evaluation in map(arguments_of, arguments_of(recipe.get("evaluate")).values()):
         _model_2_to_3(evaluation.get("model"))
         if evaluation.get("split") != "pool" and evaluation.get("examples") in untyped:

@@ -35,10 +35,15 @@ class RecipeSource(NamedTuple):
 
     def override(self, overrides: Overrides, evaluating: bool = False) -> "RecipeSource":
         """With overrides laid over it in order. They are plain data."""
-        layers = [("", {key: value}) for key, value in pairs(overrides)]
-        typed: Config = reduce(merge, (layer for _, layer in layers), {})
-        config = reduce(merge, (layer for _, layer in layers), _yielding_to(self.config, typed, evaluating))
-        return self._replace(config=config, layers=[*self.layers, *layers])
+        changes = [{key: value} for key, value in pairs(overrides)]
+        typed: Config = reduce(merge, changes, {})
+        config = reduce(merge, changes, _yielding_to(self.config, typed, evaluating))
+        return self._replace(config=config, layers=[*self.layers, ("", typed)] if changes else self.layers)
+
+    def layers_setting(self, *keys: str) -> list[int]:
+        """The indices of the layers that give one of these short dotted keys a value."""
+        settings = [flatten(merge({}, layer)) for _, layer in self.layers]
+        return [index for index, given in enumerate(settings) if any(given.get(key) is not None for key in keys)]
 
     @contextmanager
     def naming_origins(self) -> Iterator[None]:

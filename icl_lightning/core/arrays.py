@@ -1,11 +1,12 @@
-"""A user's examples, from a file, tensors or a torch `Dataset`, as one checked `Batch`."""
+"""A user's examples, from a file, tensors or a torch `Dataset`, as arrays of checked shapes."""
 
 import zipfile
 import zlib
 from collections.abc import Mapping
 from functools import lru_cache
+from hashlib import blake2b
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,9 +19,41 @@ from icl_lightning.errors import UsageError, root_cause, suggest
 NAMES = ("inputs", "targets", "scored")
 MAX_BYTES = 2**33
 MAX_POSITIONS = 2**16
+UNSCORED = -100
+"""A whole target that is not scored, as in torch's cross-entropy."""
 
 
-def read_examples(path: Path) -> Batch:
+class Examples(NamedTuple):
+    """Arrays with the shapes of a `Batch`. They keep the user's types, so that a byte takes one byte."""
+
+    inputs: np.ndarray
+    targets: np.ndarray
+    scored: np.ndarray
+
+    def batch(self, rows: Tensor) -> Batch:
+        """Some of them, as tensors."""
+        inputs, targets, scored = (array[rows.numpy()] for array in self)
+        targets[~scored] = 0  # Anything may stand there, such as NaN.
+        return Batch(torch.from_numpy(_widened(inputs)), torch.from_numpy(_widened(targets)), torch.from_numpy(scored))
+
+    def fingerprints(self) -> Tensor:
+        """A number for each example, which those with equal inputs share, in any file."""
+        # Files may be filled up with zeros to different lengths.
+        contents = (_widened(row).tobytes().rstrip(b"\0") for row in self.inputs)
+        digests = (blake2b(content, digest_size=8).digest() for content in contents)
+        return torch.from_numpy(np.fromiter(digests, "S8").view(np.int64))
+
+
+def is_float(values: np.ndarray) -> bool:
+    return values.dtype.kind == "f"
+
+
+def _widened(values: np.ndarray) -> np.ndarray:
+    """In the type that a model gets. Adding 0 turns -0.0 into 0.0."""
+    return values.astype(np.float32 if is_float(values) else np.int64, order="C") + 0
+
+
+def read_examples(path: Path) -> Examples:
     """The examples in an `.npz` file. A run builds its task several times, so the last file is kept."""
     try:
         found = path.stat()
@@ -30,11 +63,11 @@ def read_examples(path: Path) -> Batch:
 
 
 @lru_cache(maxsize=1)
-def _read(path: Path, stamp: object) -> Batch:
+def _read(path: Path, stamp: object) -> Examples:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             assert archive.zip
-            if sum(each.file_size for each in archive.zip.infolist()) > MAX_BYTES:
+            if sum(entry.file_size for entry in archive.zip.infolist()) > MAX_BYTES:
                 raise UsageError(f"Unpacked, it is larger than the limit of {MAX_BYTES // 2**30} GiB.")
             arrays = {}
             for name in archive.files:
@@ -47,9 +80,9 @@ def _read(path: Path, stamp: object) -> Batch:
     return as_examples(arrays)
 
 
-def gather_examples(dataset: Dataset[Any]) -> Batch:
+def gather_examples(dataset: Dataset[Any]) -> Examples:
     """From items that are tuples in the order of `NAMES`, or mappings with those keys."""
-    rows: dict[str, list[Tensor]] = {}
+    rows: dict[str, list[np.ndarray]] = {}
     for row, item in enumerate(DataLoader(dataset, batch_size=None, generator=torch.Generator())):
         if not isinstance(item, Mapping):
             if not isinstance(item, list | tuple) or len(item) not in (2, 3):
@@ -57,68 +90,77 @@ def gather_examples(dataset: Dataset[Any]) -> Batch:
             item = dict(zip(NAMES, item, strict=False))
         if row and item.keys() != rows.keys():
             raise UsageError(f"The dataset's row {row} has {list(item)}, but row 0 has {list(rows)}.")
-        for name, value in item.items():
-            rows.setdefault(name, []).append(value := _as_tensor(f"{name}, row {row}", value))
-            if value.shape != (first := rows[name][0].shape):
-                raise UsageError(f"{name}, row {row}: its shape is {tuple(value.shape)}, but row 0 has {tuple(first)}.")
-    return as_examples({name: torch.stack(each) for name, each in rows.items()})
+        for name, given in item.items():
+            value = _as_array(f"{name}, row {row}", given)
+            rows.setdefault(name, []).append(value)
+            if value.shape != rows[name][0].shape:
+                raise UsageError(f"{name}, row {row}: its shape is {value.shape}, but row 0 has {rows[name][0].shape}.")
+    return as_examples({name: np.stack(values) for name, values in rows.items()})
 
 
-def as_examples(arrays: Mapping[str, Any]) -> Batch:
+def as_examples(arrays: Mapping[str, Any]) -> Examples:
     """Whole numbers are tokens or classes, and floats are vectors. One target for an example is its last position's."""
-    named = {name.strip().lower(): _as_tensor(name, each) for name, each in arrays.items()}
+    named = {name.strip().lower(): _as_array(name, values) for name, values in arrays.items()}
     for name in sorted(named.keys() - {*NAMES}):
         raise UsageError(f"Unknown array '{name}'. {suggest(name, NAMES)}")
     if len(named) < len(arrays) or not {"inputs", "targets"} <= named.keys():
         raise UsageError(f"It needs one array named inputs and one named targets, but has {list(arrays)}.")
     inputs, targets, scored = named["inputs"], named["targets"], named.get("scored")
-    if inputs.is_floating_point() and inputs.ndim == 2 and targets.ndim == 1:  # A table, with a row of features each.
-        inputs = inputs.unsqueeze(1)
-    if inputs.ndim != 2 + inputs.is_floating_point() or not inputs.numel():
+
+    if targets.shape[1:] == (1,) and scored is None:
+        targets = targets[:, 0]
+    if is_float(inputs) and inputs.ndim == 2 and targets.ndim == 1:  # A table, with a row of features for each.
+        inputs = inputs[:, None]
+    if inputs.ndim != 2 + is_float(inputs) or not inputs.size:
         raise _misshapen("inputs", inputs, "whole numbers (example, position), or floats (example, position, feature)")
-    count, length = shape = tuple(inputs.shape[:2])
+    count, length = shape = inputs.shape[:2]
     if length > MAX_POSITIONS:
         raise UsageError(f"inputs has {length:,} positions, more than the limit of {MAX_POSITIONS:,}.")
+
     if targets.shape == (count,):
         if scored is not None:
             raise UsageError("scored needs targets for every position, but there is one for each example.")
-        targets, scored = targets[:, None].expand(shape), (torch.arange(length) == length - 1).expand(shape)
-    if targets.shape[:2] != shape or targets.ndim > 2 + targets.is_floating_point() or not targets.numel():
+        targets = np.broadcast_to(targets[:, None], shape)
+        scored = np.broadcast_to(np.arange(length) == length - 1, shape)
+    if targets.shape[:2] != shape or targets.ndim > 2 + is_float(targets) or not targets.size:
         raise _misshapen("targets", targets, f"({count},) or {shape} or, as floats, ({count}, {length}, output)")
-    if scored is None:
-        scored = torch.ones(shape, dtype=torch.bool)
-    if scored.shape != shape:
-        raise _misshapen("scored", scored, str(shape))
-    refuse_rows("scored", scored, (scored != 0) & (scored != 1), "is neither true nor false")
-    if not (scored := scored.bool()).any(dim=1).all():
-        raise UsageError(f"scored, row {int(scored.any(dim=1).byte().argmin())}: no position is scored.")
-    if targets.is_floating_point():
-        targets = targets.reshape(count, length, -1)
-    targets = targets.where(scored.view(*shape, *[1] * (targets.ndim - 2)), 0)  # Elsewhere, -100 or NaN may stand.
-    for name, each in (("inputs", inputs), ("targets", targets)):
-        refuse_rows(name, each, ~each.isfinite(), "is not a finite number of 32 bits")
-    return Batch(inputs, targets, scored)
+    return Examples(inputs, np.atleast_3d(targets) if is_float(targets) else targets, _scored(scored, targets))
 
 
-def refuse_rows(name: str, values: Tensor, wrong: Tensor, problem: str) -> None:
+def _scored(given: np.ndarray | None, targets: np.ndarray) -> np.ndarray:
+    """Booleans (example, position): where `given` is true, if there is one, and the target is not marked."""
+    scored = np.broadcast_to(True, targets.shape[:2]) if given is None else given
+    if scored.shape != targets.shape[:2]:
+        raise _misshapen("scored", scored, str(targets.shape[:2]))
+    if scored.dtype != bool:
+        refuse_rows("scored", scored, (scored != 0) & (scored != 1), "is neither true nor false")
+        scored = scored != 0
+    if not is_float(targets) and targets.min() <= UNSCORED:
+        scored = scored & (targets != UNSCORED)
+    if not (has_any := scored.any(axis=1)).all():
+        raise UsageError(f"scored, row {has_any.argmin()}: no position is scored.")
+    return scored
+
+
+def refuse_rows(name: str, values: np.ndarray, wrong: np.ndarray, problem: str) -> None:
     """Name the first wrong value by its array and row, counted from 0."""
     if wrong.any():
-        row = int(wrong.flatten(1).any(dim=1).byte().argmax())
-        raise UsageError(f"{name}, row {row}: {values[row][wrong[row]][0].item()} {problem}.")
+        place = np.unravel_index(wrong.argmax(), wrong.shape)
+        raise UsageError(f"{name}, row {place[0]}: {values[place]} {problem}.")
 
 
-def _as_tensor(name: str, values: Any) -> Tensor:
+def _as_array(name: str, values: Any) -> np.ndarray:
     try:
-        if not isinstance(values, Tensor):  # torch refuses another byte order, and negative strides.
-            values = np.asarray(values)
-            values = torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
-        if values.is_complex():
-            raise TypeError("They are complex")
+        if isinstance(values, Tensor):  # numpy has no bfloat16.
+            values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+        array = np.asarray(values)
     except (TypeError, ValueError) as error:
         raise UsageError(f"{name} must be an array of real numbers. {root_cause(error).partition('.')[0]}.") from error
-    return values.detach().to("cpu", torch.float32 if values.is_floating_point() else torch.long)
+    if array.dtype.kind not in "biuf":
+        raise UsageError(f"{name} must be an array of real numbers, but holds {array.dtype.name}.")
+    return array
 
 
-def _misshapen(name: str, values: Tensor, wanted: str) -> UsageError:
-    kind = "floats" if values.is_floating_point() else "whole numbers"
-    return UsageError(f"{name} must be {wanted}, but is {kind} of shape {tuple(values.shape)}.")
+def _misshapen(name: str, values: np.ndarray, wanted: str) -> UsageError:
+    kind = "floats" if is_float(values) else "whole numbers"
+    return UsageError(f"{name} must be {wanted}, but is {kind} of shape {values.shape}.")

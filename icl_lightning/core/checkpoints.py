@@ -45,12 +45,12 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def as_checkpoint(model: nn.Module) -> Checkpoint:
+def as_checkpoint(model: Any) -> Checkpoint:
     """What `load_weights` reads of a checkpoint."""
-    return {"state_dict": model.state_dict(), "icl_model": describe(model)}
+    return {"state_dict": model.state_dict(), "icl_model": describe(model), "trained_on": model.trained_on}
 
 
-def load_weights(model: nn.Module, checkpoint: Checkpoint, trains: bool = False) -> None:
+def load_weights(model: Any, checkpoint: Checkpoint, trains: bool = False) -> None:
     """Load every weight, or name the first that does not fit. A model that `trains` may have a new halting rule."""
     stored, needed = _weights_for(model, checkpoint, trains), model.state_dict()
     for name in (*needed, *stored):
@@ -60,6 +60,13 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint, trains: bool = False)
                 f"The weights do not fit the model: {name} is {has} in the checkpoint, {needs} in the model."
             )
     model.load_state_dict(stored)
+    recall_training(model, checkpoint)
+
+
+def recall_training(model: Any, checkpoint: Checkpoint) -> None:
+    """Tell a model what the checkpoint's weights have trained on. Before format 3, only their run folder knows."""
+    if "trained_on" in checkpoint:
+        model.remember(checkpoint["trained_on"])
 
 
 def _weights_for(model: nn.Module, checkpoint: Checkpoint, trains: bool = False) -> dict[str, Tensor]:
@@ -84,6 +91,7 @@ def _weights_for(model: nn.Module, checkpoint: Checkpoint, trains: bool = False)
 def add_description(checkpoint: Checkpoint, model: Any) -> None:
     """Store the model's class and arguments as plain data."""
     checkpoint["icl"] = {"format": FORMAT}
+    checkpoint["trained_on"] = model.trained_on
     description = checkpoint["icl_model"] = describe(model)
     # `save_hyperparameters` would pickle the objects among them.
     if "hyper_parameters" in checkpoint and not any(is_unrecorded(node) for _, node in walk(description)):
@@ -119,6 +127,7 @@ def load_model(cls: Any, path: Any, allow: Allow, changes: dict[str, Any], weigh
             raise
         model = cls(**arguments)
     model.on_load_checkpoint(checkpoint)
+    recall_training(model, checkpoint)
     strict = model.strict_loading if options["strict"] is None else options["strict"]
     model.load_state_dict(_weights_for(model, checkpoint, trains=not strict), strict=strict)
     return model.to(options["map_location"]) if isinstance(options["map_location"], str | torch.device) else model

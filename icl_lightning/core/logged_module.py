@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 
-from icl_lightning.core.contracts import Batch, Spec, call
-from icl_lightning.core.evaluation import answer, predict
+from icl_lightning.core.contracts import Batch, Spec
+from icl_lightning.core.evaluation import answer, evaluate, headlines, predict
+from icl_lightning.core.hardware import full_precision
 from icl_lightning.core.means import Means
-from icl_lightning.core.randomness import seeded
 from icl_lightning.core.rows import MODEL, Row
-from icl_lightning.core.task import Task
+from icl_lightning.core.task import Task, no_fingerprints
 from icl_lightning.errors import Diverged
 
 _MEASURED_EXAMPLES = 32
@@ -29,9 +30,10 @@ class LoggedModule(LightningModule):
         """Numbers (example,) about the last prediction, such as loops used. Evaluation reports their means."""
         self.validation_rows: list[Row] = []
         """The task's metrics in the last validation."""
+        self.trained_on = no_fingerprints()
+        """The fingerprints of the examples that these weights have trained on, which no test may hold."""
         self._unreported_losses: list[Tensor] = []
         self._unreported: dict[str, float] = {}
-        self._validation_means: Means | None = None
 
     def loss(self, predictions: Tensor, batch: Batch) -> Tensor:
         raise NotImplementedError
@@ -39,6 +41,14 @@ class LoggedModule(LightningModule):
     def training_metrics(self, batch: Batch, step: int) -> dict[str, float]:
         """More to log about a training batch: for classes, the accuracy. It costs a forward pass of its own."""
         return accuracy(predict(self, batch), batch) if self.spec.classifies else {}
+
+    def on_fit_start(self) -> None:
+        if isinstance(task := self.trainer.datamodule, Task):  # type: ignore[attr-defined]
+            self.remember(task.training_fingerprints())
+
+    def remember(self, fingerprints: Tensor) -> None:
+        """Add to `trained_on`."""
+        self.trained_on = torch.cat([self.trained_on, fingerprints.cpu()]).unique()
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         trainer = self.trainer
@@ -49,12 +59,13 @@ class LoggedModule(LightningModule):
                 whole = task.batch("train", self.global_step, self.device)
                 batch = whole.select(slice(None, None, math.ceil(len(whole.inputs) / _MEASURED_EXAMPLES)))
                 # The extra pass must neither use up the step's random numbers nor be compiled.
-                with seeded(0), torch.compiler.set_stance("force_eager"), trainer.precision_plugin.forward_context():
+                with torch.compiler.set_stance("force_eager"), trainer.precision_plugin.forward_context():
                     batch = trainer.precision_plugin.convert_input(batch)
                     self._unreported |= self.training_metrics(batch, self.global_step)
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         trainer = self.trainer
+        catch_up_averages(trainer)
         if outputs and "loss" in outputs:  # Lightning has divided it by the number of accumulated parts.
             self._unreported_losses.append(outputs["loss"].detach() * trainer.accumulate_grad_batches)
         # Reading the loss waits for the device, so it is done only now and then.
@@ -71,57 +82,46 @@ class LoggedModule(LightningModule):
         self._unreported = {}
 
     def validation_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
-        return self._log_loss("validation/loss", batch, logger=False)
-
-    def test_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
-        """Log the loss, and each of the task's metrics as a mean over its whole axis."""
-        predictions = self._log_loss("test/loss", batch, logger=None)
-        task = self.trainer.datamodule  # type: ignore[attr-defined]
-        if self.spec.autoregressive:
-            predictions = self.predict_step(batch)
-        for name, score in task.score(predictions, batch).items() if isinstance(task, Task) else ():
-            if name != "loss":
-                mean = score.values.float().sum() / max(len(score.values), 1)
-                self.log(f"test/{name}", mean, batch_size=len(score.values), sync_dist=True)
-        return predictions
-
-    def predict_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
-        """Predictions as they are scored: decoded greedily, if the task is autoregressive."""
-        return answer(self, batch, self.spec)
-
-    def _log_loss(self, name: str, batch: Batch, logger: bool | None) -> Tensor:
-        predictions = call(self, batch)
+        """Log the loss, and return the predictions."""
+        stage, predictions = self._stage, self.predict_step(batch)
+        with full_precision(batch.inputs):  # A loss is that of training, where the true answer is read.
+            loss = self.loss(predict(self, batch) if self.spec.autoregressive else predictions, batch)
         # The divisor is the same on every rank, and weighs each batch by its scored positions.
         weight = 1 if batch.divisor is None else round(float(batch.divisor) * self.trainer.world_size)
-        self.log(name, self.loss(predictions, batch), batch_size=weight, sync_dist=True, logger=logger)
+        self.log(f"{stage}/loss", loss, batch_size=weight, sync_dist=True, logger=None if stage == "test" else False)
         return predictions
 
+    test_step = validation_step
+
+    def predict_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
+        """Predictions as `evaluate` scores them."""
+        with full_precision(batch.inputs):
+            return answer(self, batch)
+
+    @property
+    def _stage(self) -> str:
+        return "test" if self.trainer.testing else "validation"
+
     def on_validation_batch_end(self, outputs: Any, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        task = self.trainer.datamodule  # type: ignore[attr-defined]
-        if not isinstance(task, Task):
-            return
-        if getattr(outputs, "shape", None) != (*batch.scored.shape, self.spec.output_size):
-            with self.trainer.precision_plugin.forward_context():  # A user's validation_step may return anything.
-                outputs = predict(self, batch)
-        if batch_idx == 0 or self._validation_means is None:
-            self._validation_means = Means(self.device, across_ranks=True)
-        self._validation_means.add_scores("validation", MODEL, task, outputs, batch, self.measurements)
+        if batch_idx == 0:
+            self._means = Means(self.device, across_ranks=True)
+        if isinstance(task := self.trainer.datamodule, Task):  # type: ignore[attr-defined]
+            if getattr(type(self), f"{self._stage}_step") is not LoggedModule.validation_step:
+                outputs = answer(self, batch)  # A user's step may return anything.
+            self._means.add_scores(self._stage, MODEL, task, outputs, batch, self.measurements)
+
+    on_test_batch_end = on_validation_batch_end
 
     def on_validation_epoch_end(self) -> None:
-        means, self._validation_means = self._validation_means, None
-        self.validation_rows = [] if means is None else means.rows()
-        rows = self.validation_rows + (self._pool_rows() if self.validation_rows else [])
-        at_last_x = {f"{row.evaluation}/{row.metric}": row.value for row in rows if row.metric != "loss"}
-        self.log_dict(at_last_x, logger=False, sync_dist=True)
+        task = self.trainer.datamodule  # type: ignore[attr-defined]
+        rows = self.validation_rows = vars(self).pop("_means", Means()).rows()
+        if rows and task.has_pool:  # Every rank scores every example: a sharded model needs all ranks in each pass.
+            rows = rows + evaluate(task, {MODEL: self}, examples=task.validation_examples, name="pool", split="pool")
+        self.log_dict(headlines(row for row in rows if row.metric != "loss"), logger=False, sync_dist=True)
 
-    def _pool_rows(self) -> list[Row]:
-        """Every rank scores every example, since a sharded model needs all ranks in each pass."""
-        task, means, precision = self.trainer.datamodule, Means(self.device), self.trainer.precision_plugin  # type: ignore[attr-defined]
-        for batch in task.held_out("pool", task.validation_examples) if task.has_pool else ():
-            with seeded(0), precision.forward_context():
-                predictions = predict(self, batch := precision.convert_input(batch.to(self.device)))
-            means.add_scores("pool", MODEL, task, predictions, batch, self.measurements)
-        return means.rows()
+    def on_test_epoch_end(self) -> None:
+        rows = vars(self).pop("_means", Means()).rows()
+        self.log_dict(headlines(row for row in rows if row.metric != "loss"), sync_dist=True)
 
     def on_validation_end(self) -> None:
         metrics = [row.metric for row in self.validation_rows]
@@ -129,6 +129,18 @@ class LoggedModule(LightningModule):
         values = {name: float(value) for name, value in self.trainer.callback_metrics.items() if name in names}
         if not self.trainer.sanity_checking:
             log_at_step(self.trainer, values)
+
+
+def catch_up_averages(trainer: Trainer) -> None:
+    """Until a weight average begins, it is the current weights. Lightning would keep the first ones in it."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, WeightAveraging) and not callback.state_dict()["latest_update_step"]:
+            weights = trainer.lightning_module.state_dict()
+            saved: dict[str, Any] = {"state_dict": weights}
+            callback.on_save_checkpoint(trainer, trainer.lightning_module, saved)  # It hands over its own tensors.
+            if not saved["averaging_state"]["n_averaged"]:
+                for name, average in saved["state_dict"].items():
+                    average.copy_(weights[name])
 
 
 def accuracy(logits: Tensor, batch: Batch) -> dict[str, float]:

@@ -181,24 +181,32 @@ class RateSchedule(Recorded):
 class Scheduler(LRScheduler):
     """Sets each group's rate to `rate(peak, step)`, from `step` on.
 
-    Its only state is the step. So on a resume, the settings that the optimiser was built with win over the stored ones.
+    On a resume, the settings that the optimiser was built with win over the stored ones. If the rate would then more
+    than double, as when a finished run is extended, it warms up again.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, rate: Callable[[float, int], float], step: int = 0) -> None:
         for group in optimizer.param_groups:
             group.setdefault("initial_lr", group["lr"])
         self.settings = [{key: group[key] for key in group if key != "params"} for group in optimizer.param_groups]
-        self.rate = rate
+        self.rate, self.warms_from = rate, 0
         super().__init__(optimizer, last_epoch=step - 1)
 
     def get_lr(self) -> list[Any]:
         peaks = (group.setdefault("initial_lr", group["lr"]) for group in self.optimizer.param_groups)
-        return [self.rate(peak, self.last_epoch) for peak in peaks]
+        # Early steps have the warm-up's rates, and later ones no higher rates than earlier ones.
+        return [min(self.rate(peak, self.last_epoch - start) for start in (0, self.warms_from)) for peak in peaks]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last_epoch": self.last_epoch}
+        return {"last_epoch": self.last_epoch, "warms_from": self.warms_from}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.last_epoch = state_dict["last_epoch"]
-        for group, settings in zip(self.optimizer.param_groups, self.settings, strict=False):
-            group.update(settings, lr=self.rate(settings["initial_lr"], self.last_epoch))
+        self.last_epoch, self.warms_from = state_dict["last_epoch"], state_dict.get("warms_from", 0)
+        groups = self.optimizer.param_groups
+        stored_rate = groups[0]["lr"]
+        for group, settings in zip(groups, self.settings, strict=False):
+            group.update(settings)
+        if self.get_lr()[0] > 2 * stored_rate:
+            self.warms_from = self.last_epoch
+        for group, rate in zip(groups, self.get_lr(), strict=True):
+            group["lr"] = rate

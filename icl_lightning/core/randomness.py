@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from icl_lightning.errors import UsageError
+
 # torch's saved CPU state is a 24-byte header, then the Mersenne Twister's 624 words, 8 bytes each.
 _HEADER_BYTES = 24
 _TWISTER_WORDS = 624
@@ -13,6 +15,8 @@ _TWISTER_WORDS = 624
 
 def generator(*key: int) -> torch.Generator:
     """A CPU generator that shares its numbers with that of no other key."""
+    if not all(isinstance(number, int | np.integer) and number >= 0 for number in key):
+        raise UsageError(f"A generator's key is whole numbers from 0 up, as in generator(seed, 3), but is {key}.")
     entropy = np.random.SeedSequence(key)
     rng = torch.Generator()
     # manual_seed keeps 32 bits, so a long run would repeat batches. Fill the whole state instead.
@@ -23,11 +27,11 @@ def generator(*key: int) -> torch.Generator:
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Fix torch's global random numbers, such as a model's noise, and afterwards put them back as they were."""
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices=gpus):
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Fix torch's global random numbers on the CPU and a model's device, and afterwards put them back as they were."""
+    kind, others = ("cuda", []) if device is None or device.type not in ("cuda", "mps") else (device.type, [device])
+    with torch.random.fork_rng(others, device_type=kind):
         torch.default_generator.manual_seed(seed)
-        if gpus:
-            torch.cuda.manual_seed(seed)
+        for other in others:
+            torch.get_device_module(other).set_rng_state(torch.Generator(other).manual_seed(seed).get_state(), other)
         yield

@@ -1,11 +1,14 @@
 """The base of every task: a stream in which a batch is a pure function of seed, split and index."""
 
+import itertools
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import nullcontext
-from functools import partial
-from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
+from copy import copy
+from functools import cached_property, partial
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 import torch
 from lightning import LightningDataModule
@@ -39,12 +42,21 @@ class Score(NamedTuple):
         higher_is_better: As in torchmetrics: True, False, or None if neither way is better.
         proportion: Whether the values are shares, from 0 to 1, whose interval is then Wilson's. By default, whether
             every value is 0 or 1.
+        overall: Whether to report their mean over all places too. That is then the metric's headline.
     """
 
     values: Tensor
     x: Tensor | None = None
     higher_is_better: bool | None = None
     proportion: bool | None = None
+    overall: bool = False
+
+    @property
+    def headline(self) -> Tensor:
+        """The values that stand for the batch: those at its largest x, unless the mean over all is reported."""
+        if self.x is None or self.overall or not len(self.x):
+            return self.values
+        return self.values[self.x == self.x.max()]
 
 
 class Task(Recorded, LightningDataModule, ABC):
@@ -68,6 +80,10 @@ class Task(Recorded, LightningDataModule, ABC):
     """Attributes that hold a file's path, or None. A run copies those files, and then points the attributes at its
     copies. So read them on first use, not in the constructor."""
 
+    test_arguments: ClassVar[dict[str, dict[str, Any]]] = {}
+    """Arguments that give examples to test on, which are then scored whole. Each has the further arguments that this
+    takes, if it is given to an evaluation."""
+
     has_pool = False
     """Whether training draws from a finite pool. Validation then logs the metrics on it too."""
 
@@ -88,6 +104,9 @@ class Task(Recorded, LightningDataModule, ABC):
         self.batch_size, self.curriculum = batch_size, curriculum
         self.eval_seed, self.validation_examples = eval_seed, validation_examples
         self._seed = _global_seed() if seed is None else seed
+        self.trained_on = no_fingerprints()
+        """The fingerprints of examples that validation and test must leave out. See `for_model`."""
+        self._unseen_rows: dict[Split, Tensor] = {}
 
     @property
     def seed(self) -> int:
@@ -125,16 +144,29 @@ class Task(Recorded, LightningDataModule, ABC):
     def score(self, predictions: Tensor, batch: Batch) -> dict[str, Score]:
         """The task's metrics by name. By default, squared error or accuracy by position, and the task's own loss."""
         scored, positions = batch.scored, batch.scored.nonzero()[:, 1]
+        by_position = partial(Score, x=positions, overall=self.reports_overall)
         if self.spec.classifies:
             right = (predictions.argmax(dim=-1) == batch.targets).float()
-            scores = {"accuracy": Score(right[scored], positions, higher_is_better=True)}
+            scores = {"accuracy": by_position(right[scored], higher_is_better=True)}
         else:
             errors = (predictions - batch.targets).square().mean(dim=-1)
-            scores = {"error": Score(errors[scored], positions, higher_is_better=False, proportion=False)}
+            scores = {"error": by_position(errors[scored], higher_is_better=False, proportion=False)}
         if isinstance(self.spec.loss, Loss):
             losses = position_losses(self.spec.loss, predictions, batch.targets, scored)
-            scores["loss"] = Score(losses[scored], positions, higher_is_better=False, proportion=False)
+            scores["loss"] = by_position(losses[scored], higher_is_better=False, proportion=False)
         return scores
+
+    @cached_property
+    def reports_overall(self) -> bool:
+        """Whether answers end at different positions, so that the last position speaks only for the longest."""
+        ends = self.batch("validation", 0).scored.cumsum(dim=1).argmax(dim=1)
+        return len(ends.unique()) > 1
+
+    def exact_match(self, predictions: Tensor, batch: Batch) -> Score:
+        """Whether each example's scored classes are all right, at its `example_x`."""
+        exact = ((predictions.argmax(dim=-1) == batch.targets) | ~batch.scored).all(dim=-1)
+        counted, x = batch.scored.any(dim=-1), self.example_x(batch)
+        return Score(exact[counted].float(), None if x is None else x[counted], higher_is_better=True)
 
     def example_x(self, batch: Batch) -> Tensor | None:
         """Each example's place on the axis (example,), if a whole example has one, as its length is."""
@@ -150,6 +182,9 @@ class Task(Recorded, LightningDataModule, ABC):
 
     def batch(self, split: Split, index: int, device: torch.device | str = "cpu") -> Batch:
         """A training step's whole batch, or 128 examples of another split."""
+        if split != "train" and (rows := self.unseen_rows(split)) is not None:
+            first = index % math.ceil(len(rows) / HELD_OUT_BATCH_SIZE) * HELD_OUT_BATCH_SIZE
+            return self.examples_at(rows[first : first + HELD_OUT_BATCH_SIZE]).to(device)
         is_held_out = split in ("validation", "test")
         rng = generator(self.eval_seed if is_held_out else self.seed, _SPLIT_KEYS[split], index)
         # A GPU's generator gives other numbers. Changing the default device slows small operations, so only if need be.
@@ -178,23 +213,69 @@ class Task(Recorded, LightningDataModule, ABC):
         """How many to take from each held-out batch, for so many examples. Every `x` that is tested must get one."""
         return [min(examples - start, HELD_OUT_BATCH_SIZE) for start in range(0, examples, HELD_OUT_BATCH_SIZE)]
 
-    def available(self, split: Split) -> int:
-        """The examples that a split has. None is scored twice, however many are asked for."""
-        return MAX_EXAMPLES
-
-    def check_held_out(self, trained_on: "Task") -> None:
-        """Raise a `UsageError` if this task would hold out what that one has trained on."""
-
     def held_out(self, split: Split, examples: int | None = None) -> Iterator[Batch]:
-        """The first examples of a split, a few at a time, so that memory does not grow with their number."""
+        """The first examples of a split, a few at a time. By default, all of a finite split, or else 1,280.
+
+        Each batch has a `seed` of its own, for a model's noise.
+        """
         if examples is None:
-            examples = _TEST_EXAMPLES if self.available(split) == MAX_EXAMPLES else self.available(split)
-        check_range("examples", examples, 1, MAX_EXAMPLES)
+            examples = _TEST_EXAMPLES if self.unseen_rows(split) is None else self.available(split)
+        else:
+            check_range("examples", examples, 1, MAX_EXAMPLES)
+        seeds = (hash((self.eval_seed, part)) for part in itertools.count())
         for index, count in enumerate(self.held_out_counts(min(examples, self.available(split)))):
             batch = self.batch(split, index).select(slice(count))
             at_once = max(1, 2**24 // batch.scored.shape[1] ** 2)  # Attention holds length x length matrices.
             for first in range(0, len(batch.inputs), at_once):
-                yield batch.select(slice(first, first + at_once))
+                yield batch.select(slice(first, first + at_once))._replace(seed=next(seeds))
+
+    # A task with a file of examples defines the next three. A fingerprint is a number that stands for an example's
+    # content, and that all its repeats and symmetric forms share.
+
+    def listed(self, split: Split) -> tuple[Tensor, Tensor] | None:
+        """The rows of the file that are in a split, and their fingerprints. None if the split is endless."""
+        return None
+
+    def examples_at(self, rows: Tensor) -> Batch:
+        """The examples in those rows."""
+        raise NotImplementedError
+
+    def training_fingerprints(self) -> Tensor:
+        """Those of all that training draws from. A model keeps them with its weights."""
+        return no_fingerprints()
+
+    def for_model(self, *models: Any) -> Self:
+        """A copy whose validation and test leave out what these models have trained on, and nothing else."""
+        task = copy(self)
+        task.trained_on = torch.cat([no_fingerprints(), *(model.trained_on for model in models)])
+        task._unseen_rows = {}
+        return task
+
+    def unseen_rows(self, split: Split) -> Tensor | None:
+        """The rows that a finite split has, once those in `trained_on` have left validation and test."""
+        if split not in self._unseen_rows and (listed := self.listed(split)):
+            rows, fingerprints = listed
+            unseen = rows if split in ("train", "pool") else rows[~torch.isin(fingerprints, self.trained_on)]
+            if not len(unseen):
+                raise UsageError(
+                    f"The model has trained on all {len(rows):,} {split} examples. Give others, or score those of "
+                    "training with --evaluate.standard.split=pool."
+                )
+            self._unseen_rows[split] = unseen
+        return self._unseen_rows.get(split)
+
+    def available(self, split: Split) -> int:
+        """The examples that a split has. None is scored twice, however many are asked for."""
+        rows = self.unseen_rows(split)
+        return MAX_EXAMPLES if rows is None else len(rows)
+
+    def left_out(self, split: Split) -> int:
+        """How many rows of a split are left out, because the model has trained on them."""
+        listed = self.listed(split)
+        return len(listed[0]) - self.available(split) if listed else 0
+
+    def check_held_out(self, trained_on: "Task") -> None:
+        pass
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.trainer:  # Before the callbacks' own setup, whose errors would mislead.
@@ -208,13 +289,18 @@ class Task(Recorded, LightningDataModule, ABC):
         return TrainingStream(partial(self.batch, "train"), self.trainer, self.steps_per_epoch)
 
     def val_dataloader(self) -> HeldOutSet:
-        return HeldOutSet(partial(self.held_out, "validation", self.validation_examples), self.trainer)
+        return self._loader("validation", self.validation_examples)
 
     def test_dataloader(self) -> HeldOutSet:
-        return HeldOutSet(partial(self.held_out, "test", _TEST_EXAMPLES), self.trainer)
+        return self._loader("test", None)
 
     def predict_dataloader(self) -> HeldOutSet:
         return self.test_dataloader()
+
+    def _loader(self, split: Split, examples: int | None) -> HeldOutSet:
+        model = self.trainer and self.trainer.lightning_module
+        task = self.for_model(model) if hasattr(model, "trained_on") else self
+        return HeldOutSet(partial(task.held_out, split, examples), self.trainer)
 
 
 class QueryTask(Task):
@@ -248,10 +334,18 @@ class TaskSolver(Solver, Generic[TaskT]):
         return self
 
     @property
+    def spec(self) -> Spec:
+        return self.task.spec
+
+    @property
     def task(self) -> TaskT:
         if self._task is None:
             raise UsageError(f"The solver does not know its task yet. Write {type(self).__name__}().fit(task).")
         return self._task
+
+
+def no_fingerprints() -> Tensor:
+    return torch.empty(0, dtype=torch.long, device="cpu")
 
 
 def _global_seed() -> int | None:

@@ -23,7 +23,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from icl_lightning.core.contracts import Batch
+from icl_lightning.core.contracts import Batch, call
+from icl_lightning.core.evaluation import evaluating
 from icl_lightning.errors import UsageError, check_range, suggest
 from icl_lightning.nn.blocks import Block
 from icl_lightning.nn.hooks import HookPoint
@@ -33,13 +34,17 @@ Visitor = Callable[[str, Tensor], Tensor]
 
 
 def visit(model: nn.Module, batch: Batch, visitor: Visitor, patterns: bool = False) -> Tensor:
-    """Run the model in evaluation mode. Attention weights are shown only if asked for, since they cost memory."""
-    batch = batch.to(next(model.parameters(), batch.inputs).device)
-    if own := getattr(model, "visit_activations", None):  # A model without blocks can name its activations itself.
-        return visitor("output", own(batch, visitor))
-    blocks = [module for module in model.modules() if isinstance(module, Block)]
+    """Run the model as evaluation does. Attention weights are shown only if asked for, since they cost memory."""
+    with evaluating(model, batch) as moved:
+        if own := getattr(model, "visit_activations", None):  # A model without blocks can name its activations itself.
+            return visitor("output", own(moved, visitor))
+        return _visit_blocks(model, moved, visitor, patterns)
+
+
+def _visit_blocks(model: nn.Module, batch: Batch, visitor: Visitor, patterns: bool) -> Tensor:
+    blocks = [module for module in model.modules() if isinstance(module, Block)] if isinstance(model, nn.Module) else []
     if not blocks:
-        raise UsageError(f"{type(model).__name__} has none of this package's blocks, so it has no named activations.")
+        return visitor("output", call(model, batch))
     if batch.queries is not None:
         raise UsageError("Activations have one name each, but shifted queries take several passes. Use plain prompts.")
     layer = -1
@@ -61,8 +66,6 @@ def visit(model: nn.Module, batch: Batch, visitor: Visitor, patterns: bool = Fal
         return show(kind, output)
 
     with ExitStack() as undo:
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
         for block in blocks:
             mixer: Any = block.attention
             undo.enter_context(block.register_forward_pre_hook(enter))
@@ -77,7 +80,7 @@ def visit(model: nn.Module, batch: Batch, visitor: Visitor, patterns: bool = Fal
                     point.visitor = partial(show, name)
                     undo.callback(setattr, point, "visitor", None)
         undo.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled code would skip the hooks.
-        return visitor("output", model.eval()(batch))
+        return visitor("output", model(batch))
 
 
 @torch.no_grad()
@@ -93,6 +96,8 @@ def capture(model: nn.Module, batch: Batch, names: str | Iterable[str] = "*") ->
         return activation
 
     visit(model, batch, keep, patterns=any(fnmatchcase("pattern", each.rpartition(".")[2]) for each in wanted))
+    if seen == ["output"]:
+        raise UsageError(f"{type(model).__name__} has none of this package's blocks, so it has no named activations.")
     _check_names([each for each in wanted if not any(fnmatchcase(name, each) for name in found)], seen)
     return found
 

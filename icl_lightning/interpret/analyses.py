@@ -14,11 +14,11 @@ from torch import Tensor
 
 import icl_lightning as icl
 from icl_lightning.core.contracts import Batch
-from icl_lightning.core.evaluation import directions
+from icl_lightning.core.evaluation import answer, directions, evaluating
 from icl_lightning.core.means import Means
 from icl_lightning.core.model import Model
-from icl_lightning.core.randomness import seeded
-from icl_lightning.core.rows import MODEL, Row
+from icl_lightning.core.rows import MODEL, Count, Row, Rows
+from icl_lightning.core.setup import Setup
 from icl_lightning.core.task import QueryTask
 from icl_lightning.errors import UsageError, check_range, suggest
 from icl_lightning.interpret.activations import capture
@@ -34,16 +34,19 @@ _MIN_RELATIVE_RISE = 0.1
 _STOP_MARKS = {"own_rule": ("s", "#009E73", 8), "oracle": ("o", "#D55E00", 5), "confidence": ("x", "#000000", 5)}
 
 
-def attention(run: icl.Run, *, example: int = 0, layer: list[int] | None = None) -> Report:
+def attention(run: icl.Run, *, example: int = 0, layer: list[int] | None = None, at: int | None = None) -> Report:
     """Every head's attention map on one example.
 
     Args:
         example: Which of the first 128 test examples.
         layer: Draw only this layer. It can be repeated.
+        at: The test length, if there are several. By default, the longest that was trained on.
     """
-    check_range("--example", example, 0, 127)
     setup = run.setup()
-    batch = setup.task.batch("test", 0).select(slice(example, example + 1))
+    at = _place(setup, at)
+    batches = list(setup.batches(128, at))
+    check_range("--example", example, 0, sum(len(batch.inputs) for batch in batches) - 1)
+    batch = _joined(batches).select(slice(example, example + 1))
     found = capture(setup.model, batch, [f"{each}.pattern" for each in layer or []] or "*.pattern")
     patterns = {name.removesuffix(".pattern"): pattern[0].float().numpy(force=True) for name, pattern in found.items()}
     if (maps := sum(map(len, patterns.values()))) > MAX_MAPS:
@@ -54,7 +57,7 @@ def attention(run: icl.Run, *, example: int = 0, layer: list[int] | None = None)
         for head, weights in enumerate(pattern[:, -1].tolist())
         for key, weight in enumerate(weights)
     ]
-    return Report(rows, axis="key token", figures={"attention": _draw_patterns(patterns)}, printed=[])
+    return Report(rows, axis="key token", figures={"attention": _draw_patterns(patterns)}, printed=_scope(setup, at))
 
 
 def _draw_patterns(patterns: Mapping[str, np.ndarray]) -> Figure:
@@ -75,17 +78,21 @@ def _draw_patterns(patterns: Mapping[str, np.ndarray]) -> Figure:
     return figure
 
 
-def probe(run: icl.Run, *, of: str = "targets", name: list[str] | None = None, examples: int = 512) -> Report:
+def probe(
+    run: icl.Run, *, of: str = "targets", name: list[str] | None = None, examples: int = 512, at: int | None = None
+) -> Report:
     """How well a linear probe reads something from each layer, on held-out examples, beside a control.
 
     Args:
         of: `targets`, `inputs`, or `latents`: what each example was made from.
         name: The activations, such as *.mlp. By default, *.state. It can be repeated.
         examples: Test examples. Three quarters of them fit the probe.
+        at: The test length, if there are several. By default, the longest that was trained on.
     """
     if of not in (known := ("targets", "inputs", "latents")):
         raise UsageError(f"Cannot probe for '{of}'. {suggest(of, known)}")
-    model, batch = _alike(run, examples)
+    setup, batches, notes = _alike(run, examples, at)
+    model, batch = setup.model, _joined(batches)
     if (labels := getattr(batch, of)) is None:
         raise UsageError(f"{type(run.task).__name__} has no latents.")
     if of == "latents":
@@ -95,25 +102,31 @@ def probe(run: icl.Run, *, of: str = "targets", name: list[str] | None = None, e
         layer, _, kind = key.rpartition(".")
         place = int(layer) if layer.isdigit() else None
         rows += [Row(kind, each, metric, place, value) for each, value in zip((MODEL, "control"), found, strict=True)]
-    return Report(rows, axis="layer")
+    return Report(Rows(rows, _counts(rows, batches)), axis="layer", printed=[*notes, *rows])
 
 
-def lens(run: icl.Run, *, examples: int = 128) -> Report:
+def lens(run: icl.Run, *, examples: int = 128, at: int | None = None) -> Report:
     """The logit lens: the task's metrics if the read-out came after each layer, and after each loop.
 
     Args:
         examples: Test examples.
+        at: The test length, if there are several. By default, the longest that was trained on.
     """
-    (model, batch), means, task = _alike(run, examples), Means(), run.setup().task
-    for name, outputs in icl.logit_lens(model, batch).items():
-        unit, place = ("by_loop", name[5:]) if name.startswith("loop") else ("by_layer", name.partition(".")[0])
-        for metric, (values, xs, _, proportion) in task.score(outputs.cpu(), batch).items():
-            at_last_x = values if xs is None or not len(xs) else values[xs == xs.max()]
-            means.add(unit, MODEL, metric, at_last_x, int(place), proportion)
-    return Report(means.rows(), axis="layer or loop" if isinstance(model, LoopedModel) else "layer")
+    setup, batches, notes = _alike(run, examples, at)
+    means = Means()
+    for batch in batches:
+        for name, outputs in icl.logit_lens(setup.model, batch).items():
+            unit, place = ("by_loop", name[5:]) if name.startswith("loop") else ("by_layer", name.partition(".")[0])
+            for metric, score in setup.task.score(outputs.cpu(), batch).items():
+                means.add(unit, MODEL, metric, score.headline, int(place), score.proportion)
+    rows = means.rows()
+    axis = "layer or loop" if any(row.evaluation == "by_loop" for row in rows) else "layer"
+    return Report(Rows(rows, _counts(rows, batches)), axis=axis, printed=[*notes, *rows])
 
 
-def paths(run: icl.Run, *, receiver: str = "output", head: int | None = None, examples: int = 128) -> Report:
+def paths(
+    run: icl.Run, *, receiver: str = "output", head: int | None = None, examples: int = 128, at: int | None = None
+) -> Report:
     """Path patching: what each head gives the last scored answer, through one later activation alone.
 
     A head's output is taken from another example. Its effect is the fall in the right answer's probability.
@@ -122,32 +135,59 @@ def paths(run: icl.Run, *, receiver: str = "output", head: int | None = None, ex
         receiver: Such as output, or 1.keys.
         head: Only this head of the receiver.
         examples: Test examples.
+        at: The test length, if there are several. By default, the longest that was trained on.
     """
-    (model, batch), means = _alike(run, examples), Means()
+    setup, batches, notes = _alike(run, examples, at)
+    batch, means = _joined(batches), Means()
     last = int(batch.scored.any(dim=0).nonzero()[-1])
-    clean, corrupt = batch.select(batch.scored[:, last]), batch.select(batch.scored[:, last].nonzero()[:, 0].roll(1))
-    for name, effects in icl.path_effects(model, clean, corrupt, receiver, head=head, position=last).items():
+    asked = batch.scored[:, last].nonzero()[:, 0]
+    clean, corrupt = batch.select(asked), batch.select(asked.roll(1))
+    for name, effects in icl.path_effects(setup.model, clean, corrupt, receiver, head=head, position=last).items():
         for index, values in enumerate(effects.T):
             means.add(receiver, f"head {name.partition('.')[0]}.{index}", "path_effect", values, proportion=False)
     if not (rows := means.rows()):
         raise UsageError(f"No head comes before {receiver}.")
-    return Report(rows, figures={"paths": draw_rows(rows, "", columns=1)})
+    figures = {"paths": draw_rows(rows, "", columns=1)}
+    return Report(Rows(rows, _counts(rows, [clean])), figures=figures, printed=[*notes, *rows])
 
 
-def _alike(run: icl.Run, examples: int) -> tuple[Model, Batch]:
-    """The test examples that have the first one's length, and the model, which runs the same loops on them all."""
+def _alike(run: icl.Run, examples: int, at: int | None) -> tuple[Setup, list[Batch], list[str]]:
+    """Test examples of one length, a model that runs the same loops on them all, and sentences that say which."""
     check_range("--examples", examples, 8, MAX_EXAMPLES)
-    task, model, *_ = run.setup()
-    first, *others = task.held_out("test", examples)
+    setup = run.setup()
+    at, model = _place(setup, at), setup.model
+    notes, first = _scope(setup, at), next(setup.batches(examples, at))
     if first.queries is not None:
         raise UsageError("This analysis needs plain prompts, without shifted queries.")
-    fields = zip(first, *(each for each in others if each.inputs.shape[1:] == first.inputs.shape[1:]), strict=True)
-    batch = Batch(*(torch.cat(each) if isinstance(each[0], Tensor) else each[0] for each in fields))  # type: ignore[arg-type]
     if isinstance(model, LoopedModel):
-        with seeded(0):
-            icl.predict(model, batch)
-        model.halting = FixedHalting(int(model.measurements["loops"].median()))
-    return model, batch
+        icl.predict(model, first)
+        stops = model.measurements["loops"]
+        model.halting = FixedHalting(int(stops.median()))
+        if len(stops.unique()) > 1:
+            notes.append(f"All run {model.halting.cap} loops, the median of the stops that the model's rule chooses.")
+    return setup, list(setup.batches(examples, at)), notes
+
+
+def _place(setup: Setup, at: int | None) -> int | None:
+    """The test length that was asked for, or the longest within training, or the shortest. None if there are none."""
+    places = setup.places()
+    trained = [place for place in places if place <= (setup.task.trained_to or math.inf)]
+    return at if at is not None or not places else max(trained, default=places[0])
+
+
+def _scope(setup: Setup, at: int | None) -> list[str]:
+    return [] if at is None else [f"At {setup.task.axis} {at}. With --at, choose among {setup.places()}."]
+
+
+def _joined(batches: Sequence[Batch]) -> Batch:
+    """One batch, of those that have the first one's length."""
+    alike = [batch for batch in batches if batch.inputs.shape[1:] == batches[0].inputs.shape[1:]]
+    fields = zip(*alike, strict=True)
+    return Batch(*(torch.cat(parts) if isinstance(parts[0], Tensor) else parts[0] for parts in fields))  # type: ignore[arg-type]
+
+
+def _counts(rows: Sequence[Row], batches: Sequence[Batch]) -> dict[str, Count]:
+    return {row.evaluation: Count(sum(len(batch.inputs) for batch in batches)) for row in rows}
 
 
 def phases(run: icl.Run) -> Report:
@@ -217,7 +257,6 @@ def _looped(model: Model) -> LoopedModel:
 
 
 @torch.no_grad()
-@seeded(0)  # For a model with noise.
 def loops(run: icl.Run, *, examples: int | None = None, loops: int | None = None) -> Report:
     """A looped model's score after each loop, and the loops at which halting rules stop.
 
@@ -238,22 +277,25 @@ def loops(run: icl.Run, *, examples: int | None = None, loops: int | None = None
     def add(place: float, name: str, metric: str, values: Tensor, x: int | None, proportion: bool | None) -> None:
         means[place].add("all" if place == math.inf else f"at {place}", name, metric, values, x, proportion)
 
-    for batch in task.held_out("test", setup.examples if examples is None else examples):
+    for batch in setup.batches(examples):
         if batch.queries is not None:
             raise UsageError("This analysis needs plain prompts, without shifted queries.")
-        loop, doubts, places = model.loop(batch.inputs), [], set[int]()
-        for _, state, _ in loop.states(FixedHalting(loops)):
-            for metric, (values, xs, _, proportion) in task.score(state.outputs, batch).items():
-                xs = torch.zeros_like(values).long() if xs is None else xs
-                places.update(own := xs.unique().tolist())
-                for place in own:
-                    add(place, MODEL, metric, values[xs == place], state.loop, proportion)
-            if has_classes:
-                doubts.append(confidence.doubt(state))
+        doubts, places = [], set[int]()
+        with evaluating(model, batch):
+            for _, state, _ in model.loop(batch.inputs).states(FixedHalting(loops)):
+                for metric, score in task.score(state.outputs, batch).items():
+                    if score.x is None:
+                        add(math.inf, MODEL, metric, score.values, state.loop, score.proportion)
+                    for place in [] if score.x is None else score.x.unique().tolist():
+                        places.add(place)
+                        add(place, MODEL, metric, score.values[score.x == place], state.loop, score.proportion)
+                if has_classes:
+                    doubts.append(confidence.doubt(state))
 
         # A rule stops whole examples, so a stop has an x only if all scores of the batch have the same one.
         shared = places.pop() if len(places) == 1 else math.inf
-        stops: dict[str, Tensor] = {"own_rule": loop.run(model.halting, batch.loops).loops}
+        answer(model, batch)
+        stops = {"own_rule": model.measurements["loops"]}
         if batch.loops is not None:
             stops["oracle"] = batch.loops
         if doubts:

@@ -14,7 +14,6 @@ from einops import einsum
 from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Batch
-from icl_lightning.core.randomness import seeded
 from icl_lightning.errors import UsageError, check_range
 from icl_lightning.interpret.activations import capture, check_pair, patch, token_at, visit
 from icl_lightning.nn.blocks import Block, ScaleFree, Stack
@@ -51,7 +50,7 @@ def indirect_effects(model: nn.Module, clean: Batch, corrupt: Batch, position: i
     The effect is the rise in the probability of the clean target or, in regression, the fall in the squared error.
     """
     check_pair(clean, corrupt)
-    source = capture(model, clean, "*.heads")
+    source = capture(model, clean._replace(seed=corrupt.seed), "*.heads")  # The same noise, so only inputs differ.
     before = closeness(patch_heads(model, corrupt, {}, {}, position), clean.targets[:, position])
     effects = {}
     for name, heads in source.items():
@@ -72,10 +71,8 @@ def path_effects(
     `head`. The effect is the fall in the probability of the clean target or, in regression, the rise in the error.
     """
     check_pair(clean, corrupt)
-    with seeded(0):
-        own = capture(model, clean, ["*.heads", "*.attention", receiver])
-    with seeded(0):
-        source = capture(model, corrupt, "*.heads")
+    own = capture(model, clean, ["*.heads", "*.attention", receiver])
+    source = capture(model, corrupt._replace(seed=clean.seed), "*.heads")  # The same noise, so only inputs differ.
     if receiver not in own or (head is not None and not receiver.endswith(_BY_HEAD)):
         raise UsageError(f"The receiver must be one activation and, with a head, end in one of {', '.join(_BY_HEAD)}.")
     if head is not None:
@@ -84,8 +81,7 @@ def path_effects(
     frozen = {name: own[name] for name in earlier if name.endswith(".attention")}
 
     def score(changes: Mapping[str, Any]) -> Tensor:
-        with seeded(0):
-            return closeness(patch(model, clean, changes)[:, position], clean.targets[:, position])
+        return closeness(patch(model, clean, changes)[:, position], clean.targets[:, position])
 
     def effect(sender: str, sent: Tensor) -> Tensor:
         arrived = torch.empty_like(own[receiver])

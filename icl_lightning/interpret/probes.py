@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Batch
-from icl_lightning.core.randomness import generator, seeded
+from icl_lightning.core.evaluation import evaluating
+from icl_lightning.core.randomness import generator
 from icl_lightning.errors import UsageError, check_range
 from icl_lightning.interpret.activations import capture, patch, token_at
 from icl_lightning.nn.loop.halting import FixedHalting
@@ -27,7 +28,7 @@ class Probe(NamedTuple):
 
 
 def linear_probe(features: Tensor, labels: Tensor, scored: Tensor | None = None) -> Probe:
-    """Fit logistic or ridge regression on the first three quarters of the examples, and score it on the others.
+    """Fit logistic or ridge regression on a random three quarters of the examples, and score it on the others.
 
     Args:
         features: (example, position, ...). One probe serves all positions.
@@ -40,13 +41,15 @@ def linear_probe(features: Tensor, labels: Tensor, scored: Tensor | None = None)
     check_range("The number of examples", len(features), 8)
     features, labels = features.detach().flatten(2), labels.to(features.device)
     scored = features.new_ones(features.shape[:2], dtype=torch.bool) if scored is None else scored.to(features.device)
+    order, others = (torch.randperm(len(labels), generator=generator(key)).to(features.device) for key in range(2))
+    fitted = order < 0.75 * len(order)  # Examples may come sorted by their labels.
     # Whole examples change places, so the control keeps whatever the position alone gives away.
-    others = torch.randperm(len(labels), generator=generator(0)).to(features.device)
-    return Probe(_fit(features, labels, scored), _fit(features, labels[others], scored & scored[others]))
+    control = _fit(features, labels[others], scored & scored[others], fitted)
+    return Probe(_fit(features, labels, scored, fitted), control)
 
 
-def _fit(features: Tensor, labels: Tensor, scored: Tensor) -> float:
-    fitted = (torch.arange(len(scored), device=scored.device) < 0.75 * len(scored))[:, None].expand_as(scored)[scored]
+def _fit(features: Tensor, labels: Tensor, scored: Tensor, fitted: Tensor) -> float:
+    fitted = fitted[:, None].expand_as(scored)[scored]
     if fitted.all() or not fitted.any():
         return float("nan")
     x, y = features[scored].double(), labels[scored]
@@ -96,13 +99,12 @@ def logit_lens(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
 
     A looped model also has its outputs after each loop, as `loop 1` and so on.
     """
-    with seeded(0):
-        states = capture(model, batch, "*.state")
+    states = capture(model, batch, "*.state")
     by_loop, last = {}, [*states][-1]
     if isinstance(model, LoopedModel):
-        model, batch = deepcopy(model).eval(), batch.to(model.device)
-        with seeded(0):  # A model with noise gets the same again.
-            loops = model.loop(batch.inputs).states(model.halting, batch.loops)
+        model = deepcopy(model)
+        with evaluating(model, batch) as moved:
+            loops = model.loop(moved.inputs).states(model.halting, moved.loops)
             by_loop = {f"loop {state.loop}": state.outputs for _, state, _ in loops}
         model.halting = FixedHalting(1)  # The read-out is the same after any loop, and this is the cheapest.
         *_, last = capture(model, batch, "*.state")

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from icl_lightning.core.contracts import Batch
-from icl_lightning.core.randomness import seeded
+from icl_lightning.core.evaluation import answer, evaluating
 from icl_lightning.core.task import QueryTask
 from icl_lightning.errors import check_range
 from icl_lightning.nn.loop.halting import ConfidenceHalting, FixedHalting, OracleHalting
@@ -25,13 +25,13 @@ def trace_query(task: QueryTask, model: LoopedModel, batch: Batch, loops: int | 
     """A table of the answer after each loop and, if the task has pictures, a figure of some."""
     confidence, own = ConfidenceHalting(per="example"), None
     if not isinstance(model.halting, OracleHalting):
-        with seeded(0):  # A model with noise gets the same in both passes.
-            own = int(model.loop(batch.inputs).run(model.halting, batch.loops).loops)
+        answer(model, batch)
+        own = int(model.measurements["loops"])
     if loops is None:
         usual = int(confidence.caps(torch.tensor(batch.inputs.shape[1])))
         loops = min(own if own and batch.loops is None else usual, MAX_LOOPS)
     check_range("--loops", loops, 1, MAX_LOOPS)
-    with seeded(0):
+    with evaluating(model, batch):
         states = model.loop(batch.inputs).states(FixedHalting(loops))
         outputs, doubts = zip(*((each.outputs[0], float(confidence.doubt(each))) for _, each, _ in states), strict=True)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import EarlyStopping, Timer
+from lightning.pytorch.callbacks import EarlyStopping, Timer, WeightAveraging
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import move_data_to_device
@@ -18,7 +18,7 @@ from numpy.random import SeedSequence
 from icl_lightning.config.migrate import FORMAT
 from icl_lightning.config.read import Config
 from icl_lightning.core.checkpoints import Checkpoint
-from icl_lightning.errors import AllRanksFailed, Diverged, RunFailed, suggest
+from icl_lightning.errors import AllRanksFailed, Diverged, RunFailed, UsageError, suggest
 from icl_lightning.files import write_atomically
 from icl_lightning.run.folder import RunFolder
 from icl_lightning.run.isolation import stop_signals
@@ -198,6 +198,14 @@ class Seeder(Callback):
             torch.default_generator.manual_seed(seed)
             if pl_module.device.type == "cuda":
                 torch.cuda.manual_seed(seed)
+
+
+def check_averaging(trainer: Trainer) -> None:
+    """Refuse a weight average that would never begin."""
+    for average in callbacks_of(trainer, WeightAveraging):
+        if not any(average.should_update(step_idx=step) for step in range(trainer.max_steps)):
+            name = type(average).__name__
+            raise UsageError(f"trainer.callbacks: {name} would average none of the run's {trainer.max_steps} steps.")
 
 
 def _starts_step(trainer: Trainer, batch_idx: int) -> bool:

@@ -7,17 +7,16 @@ from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
 
 import torch
 
 from icl_lightning.core.checkpoints import Checkpoint, as_checkpoint, load_weights
-from icl_lightning.core.contracts import Predictor, Solver, Spec
-from icl_lightning.core.evaluation import evaluate
+from icl_lightning.core.contracts import Spec
 from icl_lightning.core.hardware import default_accelerator, is_out_of_memory
 from icl_lightning.core.model import Model
-from icl_lightning.core.rows import MODEL, Row
-from icl_lightning.core.task import Split, Task
+from icl_lightning.core.rows import MODEL, Row, Rows
+from icl_lightning.core.setup import Setup
+from icl_lightning.core.task import Task
 from icl_lightning.errors import Diverged, UsageError, root_cause, suggest
 from icl_lightning.nn.leaks import check_no_leak
 from icl_lightning.nn.loop.model import LoopedModel
@@ -28,31 +27,17 @@ _LEAK_POSITIONS = 16
 _DRY_RUN_LOOPS = 4
 
 
-class Setup(NamedTuple):
-    """One of a recipe's evaluations, or one of its shifts, ready to run."""
-
-    task: Task
-    model: Model
-    solvers: dict[str, Solver]
-    examples: int
-    name: str = "standard"
-    split: Split = "test"
-
-    @property
-    def predictors(self) -> dict[str, Predictor]:
-        return {MODEL: self.model, **self.solvers}
-
-
 def setups(
-    recipe: Recipe, name: str, trained_on: Spec, checkpoint: Checkpoint, device: torch.device | str
+    recipe: Recipe, name: str, built_for: Spec, checkpoint: Checkpoint, device: torch.device | str
 ) -> Iterator[Setup]:
     """An evaluation and then its shifts, with the checkpoint's model."""
     evaluation = recipe.evaluations[name]
-    model = recipe.model(trained_on, evaluation["model"])
+    model = recipe.model(built_for, evaluation["model"])
     load_weights(model, checkpoint)
     model, solvers = model.to(device).eval(), recipe.solvers(name)
     for shifted_name, task in shifted_tasks(recipe, name):
-        check_spec(trained_on, task.spec, f"The task of the evaluation '{shifted_name}'")
+        task = task.for_model(model)
+        check_spec(built_for, task.spec, f"The task of the evaluation '{shifted_name}'")
         yield Setup(task, model, solvers, evaluation["examples"], shifted_name, evaluation["split"])
 
 
@@ -72,33 +57,35 @@ def shifted_tasks(recipe: Recipe, name: str) -> Iterator[tuple[str, Task]]:
         yield shifted_name, recipe.task(changes, task.shifts[shift])
 
 
-def check_spec(trained_on: Spec, spec: Spec, subject: str) -> None:
+def check_spec(built_for: Spec, spec: Spec, subject: str) -> None:
     """Refuse a task whose inputs or outputs are not those of the model. Its length may differ."""
-    for key, value in vars(replace(spec, max_length=trained_on.max_length, causal=trained_on.causal)).items():
-        if value != getattr(trained_on, key):
-            raise UsageError(f"{subject} has {key} {value}, but the model is built for {getattr(trained_on, key)}.")
+    for key, value in vars(replace(spec, max_length=built_for.max_length, causal=built_for.causal)).items():
+        if value != getattr(built_for, key):
+            raise UsageError(f"{subject} has {key} {value}, but the model is built for {getattr(built_for, key)}.")
 
 
-def dry_run(recipe: Recipe, trained_on: Spec, checkpoint: Checkpoint, device: torch.device | str) -> list[Row]:
+def dry_run(recipe: Recipe, built_for: Spec, checkpoint: Checkpoint, device: torch.device | str) -> list[Row]:
     """Run everything on two examples, so that what cannot work fails before any time is spent or file written."""
-    rows, checked = [], []
+    rows: list[Row] = []
+    checked = []
     for name in recipe.evaluations:
         with _short_errors(f"evaluate.{name}" if name != "standard" else ""):
-            ready = list(setups(recipe, name, trained_on, checkpoint, device))
+            ready = list(setups(recipe, name, built_for, checkpoint, device))
             if isinstance(model := ready[0].model, LoopedModel) and model.halting.cap is None:
                 model.halting = copy(model.halting)  # It may be an argument's default, which all models share.
                 model.halting.cap = _DRY_RUN_LOOPS  # An untrained rule may never stop.
             for each in ready:
                 # For a large model each check takes a while, so tasks of one layout share it.
-                scored = each.task.batch("validation", 0).scored.any(dim=0).tolist()
+                whole = each.task.for_model()  # The check may use examples that were trained on.
+                scored = whole.batch("validation", 0).scored.any(dim=0).tolist()
                 if (layout := (recipe.evaluations[name]["model"], each.task.spec, scored)) not in checked:
-                    check_no_leak(each.model, each.task, max_positions=_LEAK_POSITIONS)
+                    check_no_leak(each.model, whole, max_positions=_LEAK_POSITIONS)
                     checked.append(layout)
-                rows += evaluate(each.task, {MODEL: each.model}, examples=2, name=each.name, split=each.split)
+                rows += each.evaluate({MODEL: each.model}, examples=2)
         for each in ready:
             for key, solver in each.solvers.items():
                 with _short_errors(f"evaluate.{name}.solvers.{key}", "solver"):
-                    rows += evaluate(each.task, {key: solver}, examples=2, name=each.name, split=each.split)
+                    rows += each.evaluate({key: solver}, examples=2)
     return rows
 
 
@@ -120,8 +107,6 @@ def dry_run_training(recipe: Recipe, task: Task, model: Model, device: torch.dev
     rows = dry_run(recipe, task.spec, as_checkpoint(model), device)
     check_names(recipe.expectations, rows)
     for name, evaluation in recipe.evaluations.items():
-        if evaluation["data"]:
-            recipe.task(evaluation["data"]).check_held_out(task)
         step = evaluation["step"]
         if step is not None and not (0 <= step <= recipe.max_steps and recipe.checkpoints.keeps(step)):
             raise UsageError(f"evaluate.{name}.step: this run keeps no step {step}. Set checkpoints.keep_every.")
@@ -134,6 +119,14 @@ def dry_run_training(recipe: Recipe, task: Task, model: Model, device: torch.dev
         if unknown := [metric for metric in evaluation["track"] if metric not in known]:
             raise UsageError(f"evaluate.{name}.track: unknown metric '{unknown[0]}'. {suggest(unknown[0], known)}")
     return rows
+
+
+def check_unseen(recipe: Recipe, task: Task, model: Model) -> None:
+    """Refuse a run that would have nothing left to validate or test on, once its model has trained on the task."""
+    model.remember(task.training_fingerprints())
+    task.for_model(model).available("validation")
+    for evaluation in recipe.evaluations.values():
+        recipe.task(evaluation["data"]).for_model(model).available(evaluation["split"])
 
 
 @contextmanager
@@ -151,14 +144,15 @@ def _short_errors(key: str, predictor: str = "model", memory: str = "") -> Itera
 
 
 def score(
-    recipe: Recipe, trained_on: Task, read: Callable[[int | None], Checkpoint], device: torch.device | str
-) -> list[Row]:
+    recipe: Recipe, built_for: Spec, read: Callable[[int | None], Checkpoint], device: torch.device | str
+) -> Rows:
     """The rows of every evaluation. `read` gives the checkpoint of an evaluation's step, or the usual one for None."""
-    rows, read = [], lru_cache(maxsize=1)(read)
+    rows, read = Rows(), lru_cache(maxsize=1)(read)
     for name, evaluation in recipe.evaluations.items():
-        for each in setups(recipe, name, trained_on.spec, read(evaluation["step"]), device):
-            each.task.check_held_out(trained_on)
-            rows += evaluate(each.task, each.predictors, examples=each.examples, name=each.name, split=each.split)
+        for setup in setups(recipe, name, built_for, read(evaluation["step"]), device):
+            found = setup.evaluate(setup.predictors)
+            rows += found
+            rows.counts |= found.counts
     standard = [row for row in rows if (row.evaluation, row.predictor) == ("standard", MODEL)]
     if not all(math.isfinite(row.value) for row in standard):
         raise Diverged("The model diverged: its predictions on the standard evaluation are not finite.")

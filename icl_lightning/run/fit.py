@@ -20,18 +20,28 @@ from icl_lightning.core.stream import check_batch_splits
 from icl_lightning.core.task import Task
 from icl_lightning.errors import Diverged, Leak, RunFailed, UsageError, root_cause
 from icl_lightning.files import write_atomically
-from icl_lightning.run.callbacks import EarlyEnd, Saver, Seeder, StepCounter, Stopped, Stopper, TimeLimit
+from icl_lightning.run.callbacks import (
+    EarlyEnd,
+    Saver,
+    Seeder,
+    StepCounter,
+    Stopped,
+    Stopper,
+    TimeLimit,
+    check_averaging,
+)
 from icl_lightning.run.cost import Stopwatch, training_record
-from icl_lightning.run.evaluations import dry_run_training, score
+from icl_lightning.run.evaluations import check_unseen, dry_run_training, score
 from icl_lightning.run.folder import RunFolder, State, versions
 from icl_lightning.run.isolation import isolated
 from icl_lightning.run.monitoring import Monitor, Plotter, RunLogger, StepProgress, Tracker, final_metrics, open_logger
 from icl_lightning.run.processes import Job, run_jobs
+from icl_lightning.run.provenance import behaviour, keep_modules, origin
 from icl_lightning.run.ranks import ending_together, starts_processes
 from icl_lightning.run.recipe import Recipe, load_recipe, portable
 from icl_lightning.run.results import save_results
 from icl_lightning.run.resume import Plan, plan_run, saved_no_step
-from icl_lightning.run.stored_run import Run, final_step, open_run, read_step, stored_recipe
+from icl_lightning.run.stored_run import Run, earlier_training, final_step, open_run, read_step, stored_recipe
 from icl_lightning.run.trainer import Compiler, announce, build_trainer, should_compile
 
 
@@ -66,18 +76,16 @@ def fit(
         with resolved.source.naming_origins():
             task, trainer = resolved.task(), build_trainer(resolved, folder.path)
             model = resolved.model(task.spec)
+            check_averaging(trainer)
             check_batch_splits(task.batch_size, trainer.world_size * trainer.accumulate_grad_batches)
             final_names = list(final_metrics(dry_run_training(resolved, task, model, trainer.strategy.root_device)))
             stamp, first = folder.stamp(), trainer.is_global_zero
             options = {"resumes": bool(resume), "whole_recipe": whole_recipe, "first_rank": first}
             plan = plan_run(folder, resolved, model, **options) if named else Plan("new")
-        if plan.step is None and (source := resolved.config["init_from"]):
-            origin = RunFolder(source)
-            initial = read_step(origin) if origin.path.is_dir() else read_checkpoint(origin.path)
-            load_weights(model, initial, trains=True)
-
         if first and plan.action == "finished":
             return open_run(folder, resolved)
+        _start_weights(model, resolved, plan)
+        check_unseen(resolved, task, model)
         if delegates := first and not relaunch and starts_processes(trainer):
             resolved.require_portable()
         if first and not named:
@@ -130,6 +138,19 @@ def _resolve(
     return resolved
 
 
+def _start_weights(model: Model, recipe: Recipe, plan: Plan) -> None:
+    """Load the weights that training goes on from, if any, with what they have trained on."""
+    if not (source := plan.checkpoint or recipe.config["init_from"]):
+        return
+    start = RunFolder(source)
+    checkpoint = read_step(start) if start.path.is_dir() else read_checkpoint(start.path)
+    load_weights(model, checkpoint, trains=True)
+    if "trained_on" not in checkpoint:
+        folder = start if start.path.is_dir() else RunFolder(start.path.parent.parent)
+        with suppress(UsageError):  # It may be no run's, or need a module that this run does not allow.
+            model.remember(earlier_training(stored_recipe(folder, allow=recipe.imports.names).task()))
+
+
 def _fit_in_command(recipe: Recipe, folder: RunFolder, changes_on_resume: Overrides | None) -> None:
     """Train in an `icl fit` command, which Lightning can repeat for each rank without repeating the caller."""
     with TemporaryDirectory() as temporary:
@@ -178,12 +199,7 @@ def _prepare_folder(
     """Write what describes the run. The recipe comes last, since it marks the folder as a run."""
     if plan.action == "replace":
         folder.remove_false_start()
-    for file in recipe.imports.files.values():
-        copy = folder.path / file.name
-        if not copy.exists():
-            write_atomically(copy, [file.read_bytes()])
-        elif copy.read_bytes() != file.read_bytes():
-            raise UsageError(f"{folder.path} already holds another {file.name}. Choose another folder.")
+    keep_modules(folder, recipe)
     recipe.copies |= {path: folder.add_copy(Path(path).expanduser()) for path in recipe.files_to_copy()}
     if (ended_at := final_step(folder)) is not None:
         folder.archive_results(ended_at, with_weights=ended_at == plan.step)
@@ -195,6 +211,7 @@ def _prepare_folder(
         "precision": trainer.precision,
         "compiled": compiled,
         "versions": versions(),
+        **origin(),
     }
     training = [*(folder.read_record().get("training", []) if folder.holds_run else []), stretch]
     inputs = {path: copy.name for path, copy in recipe.copies.items()}
@@ -238,7 +255,7 @@ def _train(
 def _finish(recipe: Recipe, task: Task, trainer: Trainer, folder: RunFolder) -> None:
     """Evaluate the checkpoint, and not the model in memory, so that the results are those of what was saved."""
     checkpoint, device = read_step(folder), trainer.strategy.root_device
-    rows = score(recipe, task, lambda step: checkpoint if step is None else read_step(folder, step), device)
+    rows = score(recipe, task.spec, lambda step: checkpoint if step is None else read_step(folder, step), device)
     step = checkpoint["global_step"]
     for logger in trainer.loggers:
         logger.log_metrics(final_metrics(rows), step)
@@ -246,6 +263,8 @@ def _finish(recipe: Recipe, task: Task, trainer: Trainer, folder: RunFolder) -> 
     folder.record_log_sizes()
     spare = recipe.model(task.spec)
     load_weights(spare, checkpoint)
+    folder.record_counts(rows)
+    folder.update_record(behaviour=behaviour(recipe, task, spare))
     folder.update_record(step=step, **training_record(spare.to(device), task, checkpoint))
     save_results([({}, row) for row in rows], task.axis, folder)
     reason = f"A callback ended training at step {step}." if step < recipe.max_steps else ""

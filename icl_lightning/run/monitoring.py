@@ -1,7 +1,7 @@
 """What a run adds to the model's own logs: settings, norms, speed, figures, tracked metrics and final results."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from time import perf_counter
 from typing import Any
@@ -15,9 +15,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from torch.utils.tensorboard.summary import hparams
 
 from icl_lightning.config.read import flatten
-from icl_lightning.core.evaluation import answer, measurements_of, predict
-from icl_lightning.core.logged_module import is_logging_step, log_at_step
-from icl_lightning.core.means import Means
+from icl_lightning.core.contracts import Predictor
+from icl_lightning.core.evaluation import evaluate, headlines
+from icl_lightning.core.logged_module import catch_up_averages, is_logging_step, log_at_step
 from icl_lightning.core.rows import MODEL, Row
 from icl_lightning.core.task import Split, Task
 from icl_lightning.errors import UsageError, root_cause
@@ -47,8 +47,8 @@ class RunLogger(TensorBoardLogger):
 
 
 def final_metrics(rows: Sequence[Row]) -> dict[str, float]:
-    """The model's value at the largest x of each evaluation and metric, by its name in the logs."""
-    return {f"final/{row.evaluation}/{row.metric}": row.value for row in rows if row.predictor == MODEL}
+    """The model's headlines, by their names in the logs."""
+    return {f"final/{name}": value for name, value in headlines(row for row in rows if row.predictor == MODEL).items()}
 
 
 @contextmanager
@@ -115,7 +115,7 @@ class Plotter(Callback):
 
     def __init__(self, recipe: Recipe, task: Task, step: int) -> None:
         self.task, self.solvers, self.drawn_at = task, recipe.solvers("standard"), step
-        self.solver_rows: list[Row] = []
+        self.solver_rows: list[Row] = []  # The validation set is fixed, so they are scored once.
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step >= self.drawn_at + _STEPS_BETWEEN_FIGURES:
@@ -128,7 +128,7 @@ class Plotter(Callback):
         ):
             return
         self.drawn_at = step = trainer.global_step
-        self.solver_rows = self.solver_rows or self._score_solvers(pl_module.device)  # The validation set is fixed.
+        self.solver_rows = self.solver_rows or _validate(self.task.for_model(pl_module), self.solvers, "validation")
         rows = pl_module.validation_rows + self.solver_rows
         for metric in dict.fromkeys(row.metric for row in pl_module.validation_rows):
             lines = curves([({}, row) for row in rows if row.metric == metric])
@@ -137,16 +137,13 @@ class Plotter(Callback):
                 for board in boards:
                     board.experiment.add_figure(f"curves/{metric}", figure, step, close=False)
 
-    def _score_solvers(self, device: torch.device) -> list[Row]:
-        means = Means(device)
-        for name, solver in self.solvers.items():
-            for batch in (each.to(device) for each in self.task.held_out("validation", self.task.validation_examples)):
-                means.add_scores("validation", name, self.task, predict(solver, batch), batch)
-        return means.rows()
+
+def _validate(task: Task, predictors: Mapping[str, Predictor], name: str, split: Split = "validation") -> list[Row]:
+    return evaluate(task, predictors, examples=task.validation_examples, name=name, split=split)
 
 
 class Tracker(Callback):
-    """Logs `tracked/EVALUATION/METRIC`, at its largest x: at ten steps a decade, at each validation, and at the end."""
+    """Logs the headline as `tracked/EVALUATION/METRIC`: at ten steps a decade, at each validation, and at the end."""
 
     def __init__(self, recipe: Recipe, step: int) -> None:
         tracked = {name: each for name, each in recipe.evaluations.items() if each["track"]}
@@ -164,21 +161,18 @@ class Tracker(Callback):
             return
         self.done = trainer.global_step
         for name, (task, evaluation) in self.tracked.items():
-            means = Means()
             split: Split = "pool" if evaluation["split"] == "pool" else "validation"
             # Every rank scores every example, since a sharded model needs all ranks in each pass.
-            for batch in task.held_out(split, task.validation_examples):
-                with _as_evaluated(trainer, pl_module, self.rules.get(name)):
-                    predictions = answer(pl_module, batch, task.spec)
-                means.add_scores(name, MODEL, task, predictions, batch, measurements_of(pl_module))
-            rows = [row for row in means.rows() if row.metric in evaluation["track"]]
-            log_at_step(trainer, {f"tracked/{name}/{row.metric}": row.value for row in rows})
+            with _as_evaluated(trainer, pl_module, self.rules.get(name)):
+                rows = _validate(task, {MODEL: pl_module}, f"tracked/{name}", split)
+            log_at_step(trainer, headlines(row for row in rows if row.metric in evaluation["track"]))
 
 
 @contextmanager
 def _as_evaluated(trainer: Trainer, model: Any, rule: object | None) -> Iterator[None]:
     """The model in training, uncompiled, with an evaluation's halting rule and any averaged weights."""
-    with torch.compiler.set_stance("force_eager"), trainer.precision_plugin.forward_context(), ExitStack() as stack:
+    catch_up_averages(trainer)
+    with torch.compiler.set_stance("force_eager"), ExitStack() as stack:
         if rule is not None:
             stack.callback(setattr, model, "halting", model.halting)
             model.halting = rule

@@ -15,7 +15,7 @@ from lightning.fabric.loggers import Logger
 from icl_lightning.config.allow import Allow, Imports
 from icl_lightning.config.build import Instantiator
 from icl_lightning.config.describe import describe, walk
-from icl_lightning.config.merge import merge
+from icl_lightning.config.merge import arguments_of, merge
 from icl_lightning.config.migrate import FORMAT
 from icl_lightning.config.read import FREE_TEXT, Config, Overrides, RecipeSource, pairs, read_recipe
 from icl_lightning.config.yaml_text import format_yaml
@@ -36,7 +36,7 @@ class Evaluation:
     """One named test of the trained model.
 
     Args:
-        examples: Unseen examples to score.
+        examples: Unseen examples to score. Null scores all of a file, and is the default wherever one is tested.
         solvers: Reference solvers by name, scored on the same examples. Null removes an inherited one.
         data: Changes to the task, such as `{points: 21}`.
         model: Changes to the model that its weights can follow, such as another mask.
@@ -153,7 +153,9 @@ class Recipe:
     `config` names. `copies` holds a run's copies of the task's files, by the path that the recipe gives.
     """
 
-    def __init__(self, source: RecipeSource, imports: Imports, objects: Config, copies: dict[str, Path]) -> None:
+    def __init__(
+        self, source: RecipeSource, imports: Imports, objects: Config, copies: dict[str, Path], evaluating: bool = False
+    ) -> None:
         self.source, self.imports, self.objects, self.copies = source, imports, objects, copies
         checker = Instantiator(imports, self.objects, builds=False, reserved=_RESERVED)
         with source.naming_origins():
@@ -162,8 +164,28 @@ class Recipe:
                 raise UsageError("format says which release a recipe was written for, so no override can change it.")
             check_range("seed", self.seed, 0, MAX_SEED)
             self.config["evaluate"] = self.evaluations = _checked_evaluations(self.config["evaluate"])
+            self._test_files_whole(evaluating)
             self.checkpoints = CheckpointSchedule(**self.config["checkpoints"])
             self.expectations = [Expectation(**each) for each in self.config["expect"]]
+
+    def _test_files_whole(self, evaluating: bool) -> None:
+        """Only a number of examples that was written for a file cuts it short.
+
+        If `evaluating`, the last layer was typed for a trained model, so a file that it names is one to test on.
+        """
+        path, source = self.config["data"]["class_path"], self.source
+        task = self.objects.get(path) or self.imports.find(path, (Task,), "data")
+        typed = arguments_of(source.layers[-1][1].get("data")) if evaluating else {}
+        for name, evaluation in self.evaluations.items():
+            for argument, further in task.test_arguments.items() if evaluation["split"] == "test" else ():
+                naming = source.layers_setting(f"data.{argument}", f"evaluate.{name}.data.{argument}")
+                counting = source.layers_setting(f"evaluate.{name}.examples")
+                if naming and max(counting, default=-1) < naming[0]:
+                    evaluation["examples"] = None
+                given = {**typed, **arguments_of(evaluation["data"])}
+                if given.get(argument) is not None:
+                    unset = {key: value for key, value in further.items() if key not in given}
+                    evaluation["data"] = merge(evaluation["data"], unset)
 
     @property
     def seed(self) -> int:
@@ -198,7 +220,7 @@ class Recipe:
         objects = dict(self.objects)
         changes = live.as_data(overrides, objects)
         source = self.source.override(changes, evaluating=True)
-        return Recipe(source, self.imports, objects, _not_named(self.copies, changes))
+        return Recipe(source, self.imports, objects, _not_named(self.copies, changes), evaluating=bool(changes))
 
     def reread(self, file: Path, copies: dict[str, Path] | None = None) -> "Recipe":
         """The recipe that a run has stored, with this one's modules, and its live objects where they fit."""
@@ -311,12 +333,8 @@ def _checked_evaluations(evaluations: Config) -> Config:
     """Without the entries that are null. A recipe that names none gets `standard`."""
     kept = {name: each for name, each in evaluations.items() if each is not None}
     for name, evaluation in kept.items():
-        check_range(
-            f"evaluate.{name}.examples",
-            1 if evaluation["examples"] is None else evaluation["examples"],
-            1,
-            MAX_EXAMPLES,
-        )
+        if evaluation["examples"] is not None:
+            check_range(f"evaluate.{name}.examples", evaluation["examples"], 1, MAX_EXAMPLES)
         evaluation["solvers"] = {key: solver for key, solver in evaluation["solvers"].items() if solver is not None}
         if MODEL in evaluation["solvers"]:
             raise UsageError(f"evaluate.{name}.solvers: '{MODEL}' is the trained network's name. Choose another.")

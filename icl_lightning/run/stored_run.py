@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import count, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from einops import rearrange
+from torch import Tensor
 
 from icl_lightning.config.allow import Allow
-from icl_lightning.config.read import Overrides
+from icl_lightning.config.read import Overrides, pairs
 from icl_lightning.config.yaml_text import read_mapping
 from icl_lightning.core.checkpoints import Checkpoint, as_checkpoint, load_weights, read_checkpoint
+from icl_lightning.core.dataset import DatasetTask
 from icl_lightning.core.evaluation import answer
 from icl_lightning.core.model import Model
-from icl_lightning.core.rows import MODEL, Row
+from icl_lightning.core.rows import MODEL, Row, Rows
 from icl_lightning.core.task import Task
 from icl_lightning.errors import UsageError, suggest
 from icl_lightning.files import write_atomically
@@ -22,6 +25,7 @@ from icl_lightning.report.results_file import csv_line
 from icl_lightning.run.evaluations import Setup, default_device, dry_run, score, setups
 from icl_lightning.run.folder import RunFolder, Scalar
 from icl_lightning.run.pretrained import PREFIX, pretrained_name
+from icl_lightning.run.provenance import check_behaviour
 from icl_lightning.run.recipe import Recipe, load_recipe
 from icl_lightning.run.results import Results, Verdict, html_table, judge, record
 
@@ -47,8 +51,9 @@ class Run:
     task: Task
     step: int
     recipe: dict[str, Any]
-    results: list[Row]
+    results: Rows
     _recipe: Recipe
+    _is_pinned: bool  # Whether the user named the step, which then wins over an evaluation's own.
     _folder: RunFolder  # Absolute, so that the run outlives a change of the current folder.
 
     @property
@@ -84,15 +89,15 @@ class Run:
 
     def build_task(self, *changes: Overrides) -> Task:
         """The task with changes to its arguments, such as `{"points": 21}` or one of its `shifts`."""
-        return self._recipe.task(*changes)
+        return self._recipe.task(*changes).for_model(self.model)
 
     def setup(self, evaluation: str | None = None) -> Setup:
         """The task, model, solvers and examples of an evaluation or a shift. By default `standard`, or the first."""
         keys, known = list(self._recipe.evaluations), []
         name = evaluation or ("standard" if "standard" in keys else keys[0])
         for key in [name] if name in keys else keys:
-            step = self._recipe.evaluations[key]["step"]
-            checkpoint = as_checkpoint(self.model) if step is None else read_step(self._folder, step)
+            step = None if self._is_pinned else self._recipe.evaluations[key]["step"]
+            checkpoint = as_checkpoint(self.model) if step is None else self._checkpoint(step)
             for each in setups(self._recipe, key, self.task.spec, checkpoint, "cpu"):
                 if each.name == name:
                     return each
@@ -101,21 +106,26 @@ class Run:
 
     def evaluate(self, overrides: Overrides | None = None, *, out: Path | str | None = None) -> Results:
         """Run the recipe's evaluations, as `overrides` change them, into `out` or a new folder inside the run."""
-        stored, recipe = self._recipe, self._recipe.for_evaluation(overrides)
+        stored = self._recipe
+        pinned = [(f"evaluate.{name}.step", None) for name in stored.evaluations if self._is_pinned]
+        recipe = stored.for_evaluation([*pinned, *pairs(overrides)])
         for key in recipe.config.keys() - {"data", "model", "evaluate", "expect", "description"}:
             if recipe.config[key] != stored.config[key]:
                 raise UsageError(f"'{key}' does not affect an evaluation. For other examples, set data.eval_seed.")
         if out:
             RunFolder(out).require_unused()
-        checkpoint, device = read_step(self._folder, self.step), default_device(recipe)
+        checkpoint, device = self._checkpoint(self.step), default_device(recipe)
         with recipe.source.naming_origins():
             dry_run(recipe, self.task.spec, checkpoint, device)
-        rows = score(recipe, self.task, lambda at: checkpoint if at is None else read_step(self._folder, at), device)
+        rows = score(recipe, self.task.spec, lambda at: checkpoint if at is None else self._checkpoint(at), device)
         entries: dict[str, Any] = {"recipe": recipe.data, "trained_to": self.task.trained_to, "step": self.step}
         results = record(rows, self.task.axis, out=out, run=self._location, name=f"step-{self.step}", **entries)
         # The recipe's claims are about its own task and model.
         unchanged = all(recipe.config[key] == stored.config[key] for key in ("data", "model"))
         return replace(results, verdicts=judge(recipe.expectations, rows) if unchanged else [])
+
+    def _checkpoint(self, step: int) -> Checkpoint:
+        return {"trained_on": self.model.trained_on, **read_step(self._folder, step)}
 
     def plot(self, metric: str | None = None, evaluation: str | None = None) -> "Figure":
         """A figure of a metric, by default the first, with a panel for each evaluation unless one is named."""
@@ -142,7 +152,10 @@ def load_run(
     It imports no module of the run's own unless `allow` names it. `overrides` give back what has no plain form.
     """
     folder = RunFolder(path)
-    return open_run(folder, stored_recipe(folder, overrides, allow), step)
+    run = open_run(folder, stored_recipe(folder, overrides, allow), step)
+    if run.results and not overrides:
+        check_behaviour(folder, run._recipe, run.task, run.model)
+    return run
 
 
 def stored_recipe(folder: RunFolder, overrides: Overrides | None = None, allow: Allow = ()) -> Recipe:
@@ -155,16 +168,26 @@ def open_run(folder: RunFolder, recipe: Recipe, step: int | None = None) -> Run:
     task, checkpoint = recipe.task(), read_step(folder, step)
     model = recipe.model(task.spec)
     load_weights(model, checkpoint)
+    if "trained_on" not in checkpoint:
+        model.remember(earlier_training(task))
     return Run(
         path=folder.path,
         model=model.eval(),
-        task=task,
+        task=task.for_model(model),
         step=checkpoint["global_step"],
         recipe=recipe.data,
-        results=folder.rows() if checkpoint["global_step"] == final_step(folder) else [],
+        results=folder.rows() if checkpoint["global_step"] == final_step(folder) else Rows(),
         _recipe=recipe,
+        _is_pinned=step is not None,
         _folder=RunFolder(folder.path.absolute()),
     )
+
+
+def earlier_training(task: Task) -> Tensor:
+    """What a run has trained on, if its checkpoint is from before format 3. Data sets were then split by row."""
+    if isinstance(task, DatasetTask):
+        return task.fingerprints[task.split(torch.arange(len(task.fingerprints)))["train"]]
+    return task.training_fingerprints()
 
 
 def read_step(folder: RunFolder, step: int | None = None) -> Checkpoint:
@@ -246,8 +269,10 @@ def _deliver(lines: Iterator[str], out: Path | str | None) -> Iterator[str]:
 
 def _prediction_lines(setup: Setup) -> Iterator[str]:
     yield csv_line(["example", "position", "output", "target", *setup.predictors])
-    first_example = 0
+    rows = setup.task.unseen_rows(setup.split)
+    numbers = count() if rows is None else iter(rows.tolist())
     for batch in setup.task.held_out(setup.split, setup.examples):
+        examples = list(islice(numbers, len(batch.inputs)))
         answers = [answer(predictor, batch, setup.task.spec) for predictor in setup.predictors.values()]
         if setup.task.spec.classifies:
             columns = torch.stack([batch.targets, *(logits.argmax(dim=-1) for logits in answers)]).unsqueeze(-1)
@@ -256,5 +281,4 @@ def _prediction_lines(setup: Setup) -> Iterator[str]:
         cells = rearrange(columns, "column example position output -> example position output column")[batch.scored]
         for (example, position), outputs in zip(batch.scored.nonzero().tolist(), cells.tolist(), strict=True):
             for output, values in enumerate(outputs):
-                yield csv_line([first_example + example, position, output, *values])
-        first_example += len(batch.inputs)
+                yield csv_line([examples[example], position, output, *values])

@@ -33,6 +33,10 @@ def numbered(count, **settings):
     return DatasetTask(inputs=rows, targets=rows % 3, **settings)
 
 
+def whole(task):
+    return task.examples_at(torch.arange(len(task.fingerprints)))
+
+
 def rows_of(batches):
     return [row for batch in batches for row in batch.inputs[batch.scored.any(dim=1), 0].tolist()]
 
@@ -74,20 +78,63 @@ def test_a_file_tensors_and_a_dataset_give_the_same_batches():
     ]
     for source in sources:
         task = DatasetTask(**source)
-        assert_close(task.examples.inputs, inputs.float())
-        assert_close(task.examples.targets, targets.float().unsqueeze(-1))
+        assert_close(whole(task).inputs, inputs.float())
+        assert_close(whole(task).targets, targets.float().unsqueeze(-1))
         assert (task.spec.inputs, task.spec.input_size, task.spec.loss) == ("vectors", 3, "squared_error")
     items = [{**each, "inputs": np.array(each["inputs"])} for each in items]
-    assert_close(DatasetTask(dataset=items).examples.inputs, inputs.float())
+    assert_close(whole(DatasetTask(dataset=items)).inputs, inputs.float())
 
 
 def test_one_target_for_an_example_is_the_last_positions_and_unscored_targets_may_be_anything():
     task = DatasetTask(inputs=TOKENS.astype(np.uint8), targets=TOKENS[:, 0])
-    assert task.examples.scored.sum(dim=0).tolist() == [0, 0, 0, 50]
+    assert whole(task).scored.sum(dim=0).tolist() == [0, 0, 0, 50]
     assert task.examples.targets[:, -1].tolist() == TOKENS[:, 0].tolist()
     assert DatasetTask(inputs=VECTORS[:, 0], targets=VECTORS[:, 1, 0]).spec.max_length == 1
     scored = np.tile([0, 1, 0, 1], (50, 1))
-    assert DatasetTask(inputs=TOKENS, targets=np.where(scored, TOKENS, -100), scored=scored).spec.output_size == 5
+    assert DatasetTask(inputs=TOKENS, targets=np.where(scored, 4 - TOKENS, -7), scored=scored).spec.output_size == 5
+
+
+@pytest.mark.parametrize("inputs", [TOKENS, VECTORS, VECTORS[:, 0]], ids=["tokens", "vectors", "a table"])
+@pytest.mark.parametrize("targets", [TOKENS[:, 0], VECTORS[:, 0, 0]], ids=["classes", "numbers"])
+def test_a_column_of_targets_is_one_for_each_example(inputs, targets):
+    flat, column = (whole(DatasetTask(inputs=inputs, targets=each)) for each in (targets, targets[:, None]))
+    assert_close(column[:3], flat[:3])
+
+
+def test_targets_are_read_as_they_were_meant():
+    labels = np.where(np.arange(4) < 2, -100, TOKENS)
+    marked, shifted = (
+        whole(DatasetTask(inputs=TOKENS, targets=labels, targets_as=way)) for way in ("given", "next_token")
+    )
+    assert marked.scored[0].tolist() == [False, False, True, True] and shifted.scored[0].tolist() == [False, True, True]
+    assert (
+        shifted.inputs.tolist() == TOKENS[:, :3].tolist() and shifted.targets[:, 1:].tolist() == TOKENS[:, 2:].tolist()
+    )
+    prices = 50_000 + 999 * np.arange(50)
+    assert whole(DatasetTask(inputs=TOKENS, targets=prices, targets_as="numbers")).targets[:, -1, 0].tolist() == [
+        *prices
+    ]
+    assert DatasetTask(inputs=TOKENS, targets=prices, classes=10**5).spec.output_size == 10**5
+    assert DatasetTask(inputs=9999 * TOKENS, targets=9999 * TOKENS[::-1]).spec.classifies  # As in a large vocabulary.
+
+
+@given(st.lists(st.integers(0, 30), min_size=20, max_size=200), st.floats(0.2, 0.8), st.integers(0, 9))
+def test_equal_inputs_fall_on_one_side(contents, share, seed):
+    inputs = torch.tensor([*contents, *range(10)])[:, None].expand(-1, 2)
+    task = DatasetTask(inputs=inputs, targets=torch.arange(len(inputs)) % 3, held_out_share=share, eval_seed=seed)
+    sides = [rows_of(task.held_out(split)) for split in ("pool", "validation", "test")]
+    assert sorted(sum(sides, [])) == sorted(inputs[:, 0].tolist())  # noqa: RUF017
+    assert sum(len(set(side)) for side in sides) == len(inputs.unique())
+
+
+def test_a_fingerprint_is_of_the_content_whatever_its_type_or_padding():
+    def fingerprints(inputs):
+        return DatasetTask(inputs=inputs, targets=np.zeros(len(inputs), int)).fingerprints.tolist()
+
+    assert fingerprints(TOKENS) == fingerprints(np.pad(TOKENS, [(0, 0), (0, 3)]).astype(np.uint8))
+    assert fingerprints(VECTORS) == fingerprints(np.asfortranarray(VECTORS).astype(">f4"))
+    assert len(set(fingerprints(np.array([[0.0, 1], [-0.0, 1], [1, 0]])))) == 2
+    assert len(set(fingerprints(TOKENS))) == len(np.unique(TOKENS, axis=0))
 
 
 def changed(array, value):
@@ -100,9 +147,9 @@ def changed(array, value):
     ("arrays", "settings", "cause"),
     [
         ({"inputs": changed(VECTORS, np.nan)}, {}, "inputs, row 7: nan"),
-        ({"inputs": changed(VECTORS, 1e300)}, {}, "inputs, row 7: inf"),
+        ({"inputs": changed(VECTORS, 1e300)}, {}, r"inputs, row 7: 1e\+300 is not a finite"),
         ({"targets": changed(VECTORS, -np.inf)}, {}, "targets, row 7: -inf"),
-        ({"targets": changed(TOKENS, -100)}, {}, "targets, row 7: -100 is outside the classes"),
+        ({"targets": changed(TOKENS, -1)}, {}, "targets, row 7: -1 is outside the classes"),
         ({"targets": changed(TOKENS, 5)}, {"classes": 5}, "targets, row 7: 5 is outside the classes, 0 to 4"),
         ({"inputs": changed(TOKENS, 10**12)}, {}, "inputs, row 7"),
         ({"inputs": VECTORS}, {"tokens": 5}, "tokens needs whole numbers"),
@@ -114,12 +161,21 @@ def changed(array, value):
         ({"scored": np.arange(50)[:, None] + 0 * TOKENS != 7}, {}, "scored, row 7: no position"),
         ({"score": TOKENS}, {}, "Did you mean 'scored'"),
         ({"inputs": TOKENS.astype(str)}, {}, "inputs must be an array of real numbers"),
+        ({"targets": TOKENS}, {}, "targets equals inputs.*targets_as=next_token"),
+        ({"targets": np.where(TOKENS[:, :1] + [0, 0, 1, 9] > 4, -100, TOKENS)}, {}, "targets equals inputs"),
+        ({"targets": 50_000 + 999 * np.arange(50)}, {}, "from 50,000 to 98,951.*targets_as=numbers"),
+        ({"targets": 10**6 + np.arange(50)}, {}, "targets_as=numbers"),
+        ({"targets": 1.7e9 + np.arange(50) / 4}, {}, "targets runs from .* 32 bits would merge"),
+        ({"targets": 10**12 + np.arange(50)}, {"targets_as": "numbers"}, "32 bits would merge"),
+        ({"inputs": VECTORS + np.array([0, 1e9, 0])}, {}, "inputs runs from .* 32 bits would merge"),
+        ({"targets": VECTORS}, {"targets_as": "next_token"}, "needs whole targets"),
+        ({"inputs": 0 * TOKENS}, {}, "need two"),
         ({}, {"held_out_share": 0.01}, "need two"),
         ({}, {"held_out_share": 1}, "no example to train on"),
     ],
 )
 def test_bad_data_is_refused_by_array_and_row(arrays, settings, cause):
-    np.savez("data.npz", **{"inputs": TOKENS, "targets": TOKENS, **arrays})
+    np.savez("data.npz", **{"inputs": TOKENS, "targets": 4 - TOKENS, **arrays})
     with pytest.raises(UsageError, match=cause):
         DatasetTask(path="data.npz", **settings).batch("train", 0)
 
@@ -187,15 +243,6 @@ def test_a_stock_trainer_counts_the_epochs_and_resumes_within_one():
         assert_close(train(**other)[0], weights, rtol=0, atol=0)
     for step in (5, 8):
         assert_close(train(f"saved/step={step}.ckpt", max_epochs=3)[0], weights, rtol=0, atol=0)
-
-
-def test_no_evaluation_or_resume_holds_out_what_was_trained_on(icl, own_data):
-    icl("fit", "--recipe=own.yaml", "--out=run")
-    for change in ("--data.eval_seed=1", "--data.held_out_share=0.5", "--data.held_out_share=1"):
-        assert "has trained on" in icl("eval", "run", change, status=2).err
-    assert "has trained on" in icl("fit", "--resume=run", "--data.eval_seed=1", "--trainer.max_epochs=4", status=2).err
-    np.savez("new.npz", inputs=4 - TOKENS, targets=TOKENS % 3)
-    icl("eval", "run", "--data.path=new.npz", "--data.held_out_share=1")
 
 
 def test_tensors_train_from_python():

@@ -111,9 +111,8 @@ def test_a_trainer_tests_and_predicts_on_the_test_split(task):
     )
     assert metrics["test/loss"] == pytest.approx(F.cross_entropy(logits, targets).item(), rel=1e-4)
     predictions = plain_trainer().predict(model, task)
-    for name in task.score(predictions[0], batches[0]):
-        values = torch.cat([task.score(*pair)[name].values for pair in zip(predictions, batches, strict=True)])
-        assert metrics[f"test/{name}"] == pytest.approx(values.mean().item())
+    *_, headline = icl.evaluate(task, {"model": model})
+    assert metrics[f"test/{headline.metric}"] == pytest.approx(headline.value)
     if not task.spec.autoregressive:
         assert_close(predictions[3], model(batches[3]))
 

@@ -103,9 +103,15 @@ def test_a_probe_scores_as_scikit_learn_does(has_classes, rng):
     features = torch.randn(400, 1, 6, generator=rng)
     labels = features[..., :3] + torch.randn(400, 1, 3, generator=rng)
     labels = labels.argmax(dim=-1) if has_classes else labels[..., 0]
-    theirs = (LogisticRegression(C=100) if has_classes else LinearRegression()).fit(features[:300, 0], labels[:300, 0])
-    expected = theirs.score(features[300:, 0], labels[300:, 0])
+    fitted = torch.randperm(400, generator=icl.generator(0)) < 300
+    theirs = LogisticRegression(C=100) if has_classes else LinearRegression()
+    expected = theirs.fit(features[fitted, 0], labels[fitted, 0]).score(features[~fitted, 0], labels[~fitted, 0])
     assert icl.linear_probe(features, labels).score == pytest.approx(expected, abs=0.011 if has_classes else 1e-3)
+
+
+def test_a_probe_reads_examples_that_come_sorted_by_their_labels(rng):
+    labels = torch.arange(4).repeat_interleave(20)[:, None]
+    assert icl.linear_probe(F.one_hot(labels) + 0.01 * torch.randn(80, 1, 4, generator=rng), labels).score == 1
 
 
 def test_the_control_keeps_what_the_position_gives_away():

@@ -4,7 +4,7 @@ tokens    a  b  c  a        With a previous-token head, `b` attends to the first
                             With an induction head, the last `a` attends to that mark, and copies `b`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import compress
 
@@ -30,7 +30,8 @@ def induction(run: Run, *, evaluation: str | None = None, examples: int = 512) -
         evaluation: The recipe's evaluation whose sequences are used. By default, the standard one.
         examples: Validation sequences to score the heads on, and test sequences to ablate them on.
     """
-    task, model, *_ = run.setup(evaluation)
+    setup = run.setup(evaluation)
+    task, model, *_ = setup
     if task.spec.inputs != "tokens" and not isinstance(task, BurstyTask):
         raise UsageError(f"This analysis needs tokens or a BurstyTask, but {type(task).__name__} has vectors.")
     scores, mean_outputs = _score_heads(model, task, examples)
@@ -38,12 +39,12 @@ def induction(run: Run, *, evaluation: str | None = None, examples: int = 512) -
     heads = [name for name, role in shares if role == "induction" and name != "uniform"]
 
     # Heads often share a role, and then the loss of one shows nothing. So all that have it are ablated together.
-    best, notes = {}, []
+    best, notes = {}, [f"The ablations' metrics are means over the whole axis ({task.axis})."]
     for role in _ROLES:
         own = torch.tensor([shares[head, role] for head in heads])
         best[role] = own >= own.max().clamp(max=(1 + shares["uniform", role]) / 2)
         notes.append(f"The best for {role}: {', '.join(compress(heads, best[role]))}.")
-    ablations = _ablate(model, task, examples, best, mean_outputs)
+    ablations = _ablate(model, task, setup.batches(examples), best, mean_outputs)
     if not any(row.predictor == "other heads" for row in ablations):
         notes.append("Every head is among the best, so none is left for a control.")
 
@@ -106,7 +107,11 @@ def _add_shares(means: Means, name: str, pattern: Tensor, keys: Mapping[str, Ten
 
 
 def _ablate(
-    model: nn.Module, task: Task, examples: int, best: Mapping[str, Tensor], mean_outputs: Mapping[str, Tensor]
+    model: nn.Module,
+    task: Task,
+    batches: Iterable[Batch],
+    best: Mapping[str, Tensor],
+    mean_outputs: Mapping[str, Tensor],
 ) -> list[Row]:
     """The task's metrics with no head ablated, with each role's best, and with as many heads of neither role."""
     means, rng = Means(), generator(task.eval_seed, _CONTROL_KEY)
@@ -118,7 +123,7 @@ def _ablate(
         for metric, score in task.score(output.cpu(), batch).items():
             means.add(evaluation, predictor, metric, score.values, int(ablated[0].sum()), score.proportion)
 
-    for batch in task.held_out("test", examples):
+    for batch in batches:
         shape = len(batch.inputs), len(taken)
         add("intact", "model", batch, torch.zeros(shape, dtype=torch.bool))
         for role, heads in best.items():

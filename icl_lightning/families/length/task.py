@@ -8,6 +8,7 @@ A row is the query, `>`, and room for the longest answer that a query of its siz
 
 import re
 from abc import abstractmethod
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -67,8 +68,12 @@ class LengthTask(QueryTask):
         self.format, self.pauses, self.lengths_per_batch = format, pauses, lengths_per_batch
         self.vocabulary = self.symbols + _MARKS
         self.end, self.start, self.padding, self.pause = range(len(self.symbols), len(self.vocabulary))
-        widest = self.rows(self.draw(1, max(length, *self.test_lengths), torch.Generator()))
-        self._width = widest.inputs.shape[1]
+
+    @cached_property
+    def _width(self) -> int:
+        """Found on first use, when a subclass has set its own attributes."""
+        with torch.device("cpu"):
+            return self.rows(self.draw(1, max(self.length, *self.test_lengths), torch.Generator())).inputs.shape[1]
 
     def draw(self, count: int, n: int, rng: torch.Generator) -> Tensor:
         """Queries of size n, as tokens (example, position). By default, n random symbols."""
@@ -141,9 +146,7 @@ class LengthTask(QueryTask):
         return Batch(torch.cat([prompt, written], dim=-1), targets, scored, torch.full_like(queries[:, 0], loops))
 
     def score(self, predictions: Tensor, batch: Batch) -> dict[str, Score]:
-        exact = ((predictions.argmax(dim=-1) == batch.targets) | ~batch.scored).all(dim=-1)
-        scored = batch.scored.any(dim=-1)
-        return {"exact_match": Score(exact[scored].float(), self.example_x(batch)[scored], higher_is_better=True)}
+        return {"exact_match": self.exact_match(predictions, batch)}
 
     def example_x(self, batch: Batch) -> Tensor:
         after_query = ((batch.inputs == self.pause) | (batch.inputs == self.start)).cumsum(dim=-1) > 0

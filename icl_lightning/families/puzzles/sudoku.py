@@ -7,7 +7,7 @@ candidates   81 x 9 digits    token: 0 blank, 1 another clue, 2 this clue    tar
 import sys
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -29,11 +29,12 @@ class SudokuTask(PuzzleTask):
     Args:
         format: Whether a position is a cell, or one digit in one cell.
         train_puzzles: A file to train on, in place of the generated pool.
-        test_puzzles: A file to test on, from its first puzzle on. Validation stays on generated puzzles.
+        test_puzzles: A file to test on. Validation stays on generated puzzles.
     """
 
     axis = "puzzle"
     file_arguments = ("train_puzzles", "test_puzzles")
+    test_arguments: ClassVar = {"test_puzzles": {}}
 
     def __init__(
         self,
@@ -75,7 +76,7 @@ class SudokuTask(PuzzleTask):
         return {"blanks": 64}  # No puzzle with one solution has more.
 
     def generate(self, count: int, rng: torch.Generator, held_out: bool, **shape: int) -> Tensor:
-        return _generated(count, tuple(torch.randint(2**32, (4,), generator=rng).tolist()), held_out).long()
+        return _generated(count, _key(rng), held_out).long()
 
     @cached_property
     def _tests(self) -> Tensor | None:
@@ -86,7 +87,7 @@ class SudokuTask(PuzzleTask):
         pool = super().training_puzzles() if own is None else read_puzzles(Path(own).expanduser())
         if self._tests is None:
             return pool
-        kept = pool[~torch.isin(search.fingerprint(pool[:, 1]), search.fingerprint(self._tests[:, 1]))]
+        kept = pool[~torch.isin(self._pool_fingerprints, self._test_fingerprints)]
         if not len(kept):
             raise UsageError("Every training puzzle has the solution of one in test_puzzles, under some symmetry.")
         if left_out := len(pool) - len(kept):
@@ -100,23 +101,36 @@ class SudokuTask(PuzzleTask):
 
     def sample_held_out(self, count: int, rng: torch.Generator, index: int) -> Batch:
         pairs = self.generate(count, rng, held_out=True)
+        trained_on = self.trained_on
         if self.train_puzzles is not None:  # A file may hold puzzles from either side of the split.
-            while (seen := torch.isin(search.fingerprint(pairs[:, 1]), self._trained_on)).any():
-                pairs[seen] = self.generate(int(seen.sum()), rng, held_out=True)
+            trained_on = torch.cat([trained_on, self._pool_fingerprints])
+        while (seen := torch.isin(search.fingerprint(pairs[:, 1]), trained_on)).any():
+            pairs[seen] = self.generate(int(seen.sum()), rng, held_out=True)
         return self.rows(*pairs.unbind(dim=1))
 
-    @cached_property
-    def _trained_on(self) -> Tensor:
-        return search.fingerprint(read_puzzles(Path(str(self.train_puzzles)).expanduser())[:, 1])
-
-    def batch(self, split: Split, index: int, device: torch.device | str = "cpu") -> Batch:
+    def listed(self, split: Split) -> tuple[Tensor, Tensor] | None:
         if split != "test" or self._tests is None:
-            return super().batch(split, index, device)
-        parts = self._tests.split(128)
-        return self.rows(*parts[index % len(parts)].long().unbind(dim=1)).to(device)
+            return None
+        return torch.arange(len(self._tests)), self._test_fingerprints
 
-    def available(self, split: Split) -> int:
-        return len(self._tests) if split == "test" and self._tests is not None else super().available(split)
+    def examples_at(self, rows: Tensor) -> Batch:
+        assert self._tests is not None
+        return self.rows(*self._tests[rows].long().unbind(dim=1))
+
+    @cached_property
+    def _test_fingerprints(self) -> Tensor:
+        return torch.empty(0, dtype=torch.long) if self._tests is None else search.fingerprint(self._tests[:, 1])
+
+    def training_fingerprints(self) -> Tensor:
+        return self._pool_fingerprints[~torch.isin(self._pool_fingerprints, self._test_fingerprints)]
+
+    @cached_property
+    def _pool_fingerprints(self) -> Tensor:
+        if self.train_puzzles is not None:
+            return search.fingerprint(read_puzzles(Path(self.train_puzzles).expanduser())[:, 1])
+        # The solutions alone, since it is taking their clues away that is slow.
+        parts = [_solutions(count, generator(*_key(rng)), held_out=False) for count, rng in self.pool_parts()]
+        return search.fingerprint(torch.cat(parts))
 
     def score(self, predictions: Tensor, batch: Batch) -> dict[str, Score]:
         """Whole grids, and whole grids among the puzzles that singles alone do not solve."""
@@ -152,10 +166,18 @@ class SudokuTask(PuzzleTask):
         panel.set(xlim=(0, 9), ylim=(9, 0))
 
 
+def _key(rng: torch.Generator) -> tuple[int, ...]:
+    return tuple(torch.randint(2**32, (4,), generator=rng).tolist())
+
+
+def _solutions(count: int, rng: torch.Generator, held_out: bool) -> Tensor:
+    return from_side(count, held_out, lambda count: search.random_solutions(count, rng), search.fingerprint)
+
+
 @lru_cache(maxsize=256)  # Validation and each evaluation ask for the same puzzles again.
 def _generated(count: int, key: tuple[int, ...], held_out: bool) -> Tensor:
     rng = generator(*key)
-    solutions = from_side(count, held_out, lambda count: search.random_solutions(count, rng), search.fingerprint)
+    solutions = _solutions(count, rng, held_out)
     return torch.stack([search.minimal_puzzles(solutions, rng), solutions], dim=1).byte()
 
 

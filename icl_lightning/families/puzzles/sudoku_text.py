@@ -1,6 +1,7 @@
-"""Sudoku as people keep it: 81 characters a line, with `.` or `0` for a blank, among comments and other fields."""
+"""Sudoku as people keep it: 81 characters on one line or on nine, with `.` or `0` for a blank, among other text."""
 
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from icl_lightning.families.puzzles.sudoku_search import MAX_GUESSES, solve
 MAX_BYTES = 2**30
 _GRID = re.compile(r"(?<![^\s,;|:\"'])[0-9.]{81}(?![^\s,;|:\"'])")
 _LIKE_A_GRID = re.compile(r"[0-9.]{12}|[0-9._*?xX-]{40}|\d[eE]\+\d\d")  # The last is what a spreadsheet makes of one.
+_BETWEEN_CELLS = re.compile(r"[\s|+,;/=\"'\[\]\u2500-\u257f-]")  # With the characters that draw boxes.
 _DIGITS = bytes.maketrans(b".0123456789", bytes([0, *range(10)]))
 _PROBLEMS = {0: "has no solution", 2: "has several solutions", -1: f"takes more than {MAX_GUESSES:,} guesses"}
 
@@ -26,7 +28,7 @@ def read_puzzles(path: Path) -> Tensor:
 
 def typed_puzzle(text: str) -> Tensor:
     """One puzzle beside its solution (1, 2, cell). It may be laid out in rows, with spaces and rules between them."""
-    cells = re.sub(r"[\s|+,/-]", "", text)
+    cells = _BETWEEN_CELLS.sub("", text)
     if not re.fullmatch(r"[0-9.]{81}", cells):
         raise UsageError(f"A Sudoku is 81 digits, with . or 0 for a blank, but this has {len(cells)}: '{cells[:90]}'.")
     puzzle = _as_tensor([cells]).long()
@@ -54,7 +56,7 @@ def _lines(text: str) -> tuple[list[int], Tensor, Tensor]:
     """Each puzzle's line number and cells, and its stated solution or zeros. Titles and a header may come first."""
     numbers: list[int] = []
     puzzles, solutions = [], []
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), start=1):
+    for number, line in _joined_rows(re.split(r"\r\n?|\n", text)):
         line = line.partition("#")[0] if _GRID.search(line.partition("#")[0]) or re.match(r"\W*#", line) else line
         grids = sorted(_GRID.findall(line), key=lambda grid: -grid.count("0") - grid.count("."))
         if not re.search(r"[\w.]", line) or not (grids or numbers or _LIKE_A_GRID.search(line)):
@@ -71,6 +73,24 @@ def _lines(text: str) -> tuple[list[int], Tensor, Tensor]:
     if not numbers:
         raise UsageError("no line holds a puzzle of 81 digits, with . or 0 for a blank.")
     return numbers, _as_tensor(puzzles), _as_tensor(solutions)
+
+
+def _joined_rows(lines: list[str]) -> Iterator[tuple[int, str]]:
+    """The lines with their numbers. A grid on nine lines becomes one, and the titles between such grids go."""
+    rows: list[str] = []
+    first = 0
+    for number, line in enumerate([*lines, "end"], start=1):
+        cells = _BETWEEN_CELLS.sub("", line.partition("#")[0]) if len(line) < 81 else line
+        if re.fullmatch(r"[0-9.]{9}", cells):
+            first = first if rows else number
+            rows.append(cells)
+        elif rows and cells:
+            raise UsageError(f"line {number} must be row {len(rows) + 1} of the grid that starts on line {first}.")
+        elif number <= len(lines) and not (first and len(line) < 81 and re.search("[a-zA-Z]", line)):
+            yield number, line
+        if len(rows) == 9:
+            yield first, "".join(rows)
+            rows = []
 
 
 def _as_tensor(grids: list[str]) -> Tensor:

@@ -39,8 +39,12 @@ class PuzzleTask(QueryTask):
 
     def training_puzzles(self, **shape: int) -> Tensor:
         """The pool (puzzle, 2, cell), as bytes."""
-        rng, counts = generator(self.seed, _POOL_KEY), range(self.pool, 0, -_AT_ONCE)
-        return torch.cat([self.generate(min(count, _AT_ONCE), rng, False, **shape).byte() for count in counts])
+        return torch.cat([self.generate(count, rng, False, **shape).byte() for count, rng in self.pool_parts()])
+
+    def pool_parts(self) -> list[tuple[int, torch.Generator]]:
+        """The sizes of the parts in which the pool is generated, each beside the one generator that they share."""
+        rng = generator(self.seed, _POOL_KEY)
+        return [(min(left, _AT_ONCE), rng) for left in range(self.pool, 0, -_AT_ONCE)]
 
     def draw(self, count: int, rng: torch.Generator, **shape: int) -> Tensor:
         """So many from the pool. Only the latest pool is kept, since a curriculum does not go back."""
@@ -50,9 +54,7 @@ class PuzzleTask(QueryTask):
         return pool[torch.randint(len(pool), (count,), generator=rng)].long()
 
     def score(self, predictions: Tensor, batch: Batch) -> dict[str, Score]:
-        scored, x = batch.scored.any(dim=-1), self.example_x(batch)
-        exact = (predictions.argmax(dim=-1) == batch.targets).all(dim=-1)
-        return {"exact_match": Score(exact[scored].float(), None if x is None else x[scored], higher_is_better=True)}
+        return {"exact_match": self.exact_match(predictions, batch)}
 
 
 def from_side(count: int, held_out: bool, draw: Callable[[int], Tensor], fingerprint: Callable[..., Tensor]) -> Tensor:

@@ -5,7 +5,7 @@ projected on the span of those examples. A distance is the mean squared differen
 of the task's error.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -50,9 +50,9 @@ def gradient(run: icl.Run, *, examples: int = 256) -> icl.Report:
     """
     setup = run.setup()
     task, cosines = _regression(setup.task), icl.Means()
-    for batch in task.held_out("test", examples):
+    for batch in setup.batches(examples):
         inputs = batch.inputs.clone().requires_grad_()
-        predictions = setup.model(batch._replace(inputs=inputs))
+        predictions = icl.patch(setup.model, batch._replace(inputs=inputs), {})
         for seen in range(1, task.points):
             (slope,) = torch.autograd.grad(predictions[:, seen].sum(), inputs, retain_graph=True)
             xs, ys = batch.inputs[:, :seen, :-1].double(), batch.targets[:, :seen].double()
@@ -74,7 +74,7 @@ def ray(run: icl.Run) -> icl.Report:
     """
     setup = run.setup()
     task = _regression(setup.task)
-    prompts = task.batch("test", 0).select(slice(_RAY_PROMPTS))
+    prompts = next(setup.batches(_RAY_PROMPTS))
     assert prompts.latents is not None
     directions = F.normalize(torch.randn(_RAY_PROMPTS, task.dims, generator=icl.generator(task.eval_seed)), dim=-1)
     reach = round(3 * task.dims**0.5)
@@ -102,21 +102,28 @@ def algorithm(run: icl.Run, *, examples: int = 512) -> icl.Report:
     Args:
         examples: Unseen prompts to average over.
     """
-    setup, task = run.setup(), _regression(run.task)
-    tasks = {"standard": task, **{name: _regression(run.build_task(task.shifts[name])) for name in _RANKED_SHIFTS}}
+    setup = run.setup()
+    task, own = _regression(setup.task), run.recipe["evaluate"][setup.name]["data"]
+    tasks = {"standard": task, **{name: _regression(run.build_task(own, task.shifts[name])) for name in _RANKED_SHIFTS}}
     solvers: dict[str, icl.Predictor] = {**CANDIDATES, **setup.solvers}
-    rows = [row for name, each in tasks.items() for row in _rank_solvers(setup.model, each, solvers, examples, name)]
+    rows = []
+    for name, shifted in tasks.items():
+        rows += _rank_solvers(setup.model, shifted, shifted.held_out(setup.split, examples), solvers, name)
     if isinstance(setup.model, icl.Transformer):
-        rows += _match_layers(setup.model, task, examples)
+        rows += _match_layers(setup.model, task, setup.batches(examples), examples)
     return icl.Report(rows, axis="layer")
 
 
 def _rank_solvers(
-    model: icl.Predictor, task: icl.FunctionTask, solvers: Mapping[str, icl.Predictor], examples: int, evaluation: str
+    model: icl.Predictor,
+    task: icl.FunctionTask,
+    batches: Iterable[icl.Batch],
+    solvers: Mapping[str, icl.Predictor],
+    evaluation: str,
 ) -> list[icl.Row]:
     """Each solver's distance from the model, the nearest first."""
     distances = icl.Means()
-    for batch in task.held_out("test", examples):
+    for batch in batches:
         predictions = icl.predict(model, batch)
         for name, solver in solvers.items():
             distance = _distance(icl.predict(solver, batch), predictions, batch, task)
@@ -124,14 +131,16 @@ def _rank_solvers(
     return sorted(distances.rows(), key=lambda row: row.value)
 
 
-def _match_layers(model: icl.Transformer, task: icl.FunctionTask, examples: int) -> list[icl.Row]:
+def _match_layers(
+    model: icl.Transformer, task: icl.FunctionTask, batches: Iterable[icl.Batch], examples: int
+) -> list[icl.Row]:
     """For each layer: a linear probe's error, and the number of steps of each iteration that it is nearest to.
 
     The probes are fitted to the labels of validation prompts, and everything is measured on test prompts.
     """
     probes, errors = _fit_probes(model, task, examples), icl.Means()
     distances = {name: torch.zeros(len(probes), len(steps)) for name, (_, steps) in _ITERATIONS.items()}
-    for batch in task.held_out("test", examples):
+    for batch in batches:
         states = _layer_states(model, batch)
         guesses = einsum(states, probes, "layer prompt point feature, layer feature -> layer prompt point").float()
         iterates = {name: _iterates(solver, steps, batch) for name, (solver, steps) in _ITERATIONS.items()}

@@ -1,7 +1,6 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
+from helpers import run_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,7 +12,7 @@ TOKEN, POSITION, PREVIOUS, ANSWER = (slice(SIZE * part, SIZE * (part + 1)) for p
 
 
 def circuit(model, task, examples):
-    return induction(SimpleNamespace(setup=lambda _: (task, model)), examples=examples)
+    return induction(run_of(model, task), examples=examples)
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import HARD_SUDOKU as HARD
 from helpers import SUDOKU, SUDOKU_SOLVED
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,7 +19,7 @@ from icl_lightning.families.puzzles.sudoku_text import read_puzzles
 PLACES = [(cell // 9, cell % 9, cell // 27 * 3 + cell % 9 // 3) for cell in range(81)]
 UNITS = [[cell for cell in range(81) if PLACES[cell][kind] == index] for kind in range(3) for index in range(9)]
 PEERS = [{each for unit in UNITS if cell in unit for each in unit} - {cell} for cell in range(81)]
-HARD = "8..........36......7..9.2...5...7.......457.....1...3...1....68..85...1..9....4.."  # Inkala, 2012.
+ROWS = [SUDOKU[start : start + 9] for start in range(0, 81, 9)]
 
 
 def digits(text):
@@ -116,6 +117,12 @@ def test_the_solvers_score_what_they_should(layout):
         f"source,question,answer,rating\nlist #7,{SUDOKU},{SUDOKU_SOLVED},18\n",
         f"0000183b305c {SUDOKU.replace('.', '0')}  1.2\n",
         f"1\t{SUDOKU}\teasy",
+        "Grid 01\n" + "\n".join(ROWS).replace(".", "0"),
+        "Grid 01\r\n" + "\r\n".join(",".join(row) for row in ROWS) + "\r\nThe end\r\n",
+        "".join(
+            f"{' '.join(row[:3])} | {row[3:6]} | {row[6:]}\n" + "---+---+---\n" * (at % 3 == 2)
+            for at, row in enumerate(ROWS)
+        ),
     ],
 )
 def test_a_file_as_people_keep_it(text):
@@ -144,6 +151,15 @@ def test_a_bad_line_is_refused_by_its_number(line, problem, before):
     Path("puzzles.txt").write_text(f"{before}\n\n{line}\n{SUDOKU}\n")
     with pytest.raises(icl.UsageError, match=problem):
         read_puzzles(Path("puzzles.txt"))
+
+
+def test_grids_on_nine_lines_follow_each_other_and_a_short_one_is_refused():
+    Path("puzzles.txt").write_text("\n".join([*ROWS, "Second", *ROWS, *ROWS, "", HARD]))
+    assert read_puzzles(Path("puzzles.txt"))[:, 0].tolist() == [*[digits(SUDOKU)] * 3, digits(HARD)]
+    for lines, problem in [([*ROWS[:8], "Second", *ROWS], "line 9 must be row 9"), (ROWS[:4], "row 5 of the grid")]:
+        Path("puzzles.txt").write_text("\n".join(lines))
+        with pytest.raises(icl.UsageError, match=problem):
+            read_puzzles(Path("puzzles.txt"))
 
 
 def test_no_training_puzzle_is_a_test_puzzle_in_disguise(rng, capsys):

@@ -52,7 +52,10 @@ def test_along_a_ray_a_linear_solver_is_a_line_and_least_squares_the_true_one():
     [(icl.Ridge(1.2), "ridge_1"), (icl.GradientDescent(5), "gradient_descent_4"), (icl.Averaging(), "averaging")],
 )
 def test_the_ranking_finds_the_solver_behind_a_predictor(model, nearest):
-    assert analyses._rank_solvers(model, TASK, analyses.CANDIDATES, 64, "standard")[0].predictor == nearest
+    assert (
+        analyses._rank_solvers(model, TASK, TASK.held_out("test", 64), analyses.CANDIDATES, "standard")[0].predictor
+        == nearest
+    )
 
 
 def test_layers_that_hold_newtons_iterates_are_matched_to_them():
@@ -61,7 +64,8 @@ def test_layers_that_hold_newtons_iterates_are_matched_to_them():
     model.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0]))
     for block, steps in zip(model.backbone.blocks, (5, 9), strict=True):
         block.forward = lambda *_, steps=steps, **__: nn.functional.pad(icl.NewtonIteration(steps)(seen[-1]), (0, 3))
-    found = {(row.predictor, row.metric, row.x): row.value for row in analyses._match_layers(model, TASK, 512)}
+    rows = analyses._match_layers(model, TASK, TASK.held_out("test", 512), 512)
+    found = {(row.predictor, row.metric, row.x): row.value for row in rows}
     assert [found["newton", "steps", layer] for layer in (1, 2)] == [5, 9]
     assert found["newton", "gap", 1] < found["gradient_descent", "gap", 1]
     assert found["probe", "error", 2] < found["probe", "error", 1]
