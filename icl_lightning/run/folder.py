@@ -18,7 +18,7 @@ from icl_lightning.core.rows import Count, Rows
 from icl_lightning.errors import UsageError
 from icl_lightning.files import write_atomically
 from icl_lightning.report.results_file import read_results
-from icl_lightning.run.lock import LEASE_FOLDER, LOCK_FILE, locked
+from icl_lightning.run.lock import LEASE_FILE, LOCK_FILE, locked
 from icl_lightning.run.pretrained import PREFIX, locate, pretrained_name
 
 MAX_RECORD_BYTES = 16 * 2**20
@@ -116,7 +116,7 @@ class RunFolder:
         self.require_own()
         # A file that is written whole replaces a link. Only folders, and files that are opened in place, follow one.
         logs = [self.tensorboard, self.path / "lightning_logs"]
-        own = [self.path / LOCK_FILE, self.path / LEASE_FOLDER, self.checkpoints, self.figures, self.evaluations, *logs]
+        own = [self.path / LOCK_FILE, self.path / LEASE_FILE, self.checkpoints, self.figures, self.evaluations, *logs]
         for path in chain(own, *(folder.rglob("*") for folder in logs)):
             self.inside(path)
         with ExitStack() as stack:
@@ -124,7 +124,7 @@ class RunFolder:
                 self.path.mkdir(parents=True, exist_ok=True)
                 try:
                     stack.enter_context(locked(self.path, wait))
-                except BlockingIOError:
+                except TimeoutError:
                     raise UsageError(
                         f"Another process is writing {self.path}. Wait for it to end, or stop it."
                     ) from None

@@ -21,13 +21,13 @@ def folder(request, monkeypatch):
 
     if request.param:
         monkeypatch.setattr(fcntl, "flock", unsupported)
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.5)
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.8)
     Path("run").mkdir()
     return Path("run")
 
 
 def test_a_second_writer_is_refused_until_the_first_has_left(folder):
-    with locked(folder, wait=False), pytest.raises(BlockingIOError), locked(folder, wait=False):
+    with locked(folder, wait=False), pytest.raises(TimeoutError), locked(folder, wait=False):
         pass
     with locked(folder, wait=False):
         pass
@@ -54,5 +54,5 @@ def test_writers_that_wait_take_turns_after_one_that_died(folder):
 def test_a_writer_that_died_does_not_block_one_that_will_not_wait(folder):
     with locked(folder, wait=False):
         left = Path(shutil.copytree(folder, "killed"))
-    with locked(left, wait=False), pytest.raises(BlockingIOError), locked(left, wait=False):
+    with locked(left, wait=False), pytest.raises(TimeoutError), locked(left, wait=False):
         pass
