@@ -50,6 +50,12 @@ def scratch_folder(tmp_path, monkeypatch):
     (tmp_path / "tiny.yaml").write_text(TINY)
 
 
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    """A model's first weights do not depend on which tests ran before."""
+    torch.manual_seed(0)
+
+
 def save_draft(figure, file, *, savefig=Figure.savefig, **options):
     """Draw the whole figure once, as a small PNG. Its PDF is a blank page."""
     savefig(Figure() if options.get("format") == "pdf" else figure, file, **{**options, "dpi": 30})
