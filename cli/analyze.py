@@ -1,7 +1,9 @@
 """`icl analyze`: any analysis as a command, with its options and help taken from the function."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
+from inspect import Parameter
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any, get_type_hints
@@ -10,14 +12,48 @@ import docstring_parser
 import typer
 from typer.core import TyperGroup
 
-from icl_lightning.core.rows import Row, Rows
+import icl_lightning as icl
+from icl_lightning.core.rows import Row
 from icl_lightning.errors import UsageError
 from icl_lightning.report.results_file import Report, TextTable
-from icl_lightning.run import analyze as analyses
 from icl_lightning.run.folder import RunFolder
 
 from .options import Allow, NewFolder, Run
 from .printing import print_counts, print_results, print_table, quoted, say
+
+# Importing the analyses takes seconds, so the help has its own list. A test holds it to the functions.
+HELP = """Look inside a trained model. Name one of these analyses, or a function of your own as module.function.
+
+\b
+For any task:
+  attention  Every head's attention map on one example
+  probe      How well a linear probe reads something from each layer
+  lens       The metrics if the read-out came after each layer and loop
+  paths      What each head gives the answer through one later activation
+  phases     The step of training at which each tracked skill appears
+  loops      A looped model's score after each loop, and where rules stop
+  trace      A looped model's answer to a query of yours, loop by loop
+  induction  Induction and previous-token heads, and what ablating them costs
+
+\b
+For regression:
+  gradient   The prediction's gradient beside the least-squares weights
+  ray        The prediction as the query moves along a line
+  algorithm  The solvers and the iterations that are nearest to the model
+
+\b
+For algebra:
+  coverage   The share of queries that each symbolic mechanism solves
+  copying    The heads that copy a fact
+  identity   The heads that answer queries with the identity
+  closure    A subspace that carries the query's group
+  table      The axioms and the model's score on a Cayley table of yours
+
+\b
+For matrix completion:
+  extract    The update rule in a model's weights
+  eagle      The EAGLE solver's iterations in four sweeps. It needs no run.
+"""
 
 _Steps = Annotated[
     str | None, typer.Option(metavar="N|all", help="Use the checkpoint kept at this step, or follow all that are kept.")
@@ -27,25 +63,19 @@ _Steps = Annotated[
 class _Analyses(TyperGroup):
     """Builds a command only once it is named, since that imports the analysis, and torch with it."""
 
-    def format_commands(self, ctx: Any, formatter: Any) -> None:
-        ours = analyses.shipped_analyses()
-        with formatter.section("Analyses"):
-            formatter.write_dl([(name, docstring.partition("\n")[0]) for name, (_, docstring) in ours.items()])
-
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        from icl_lightning.run.analyze import find_analysis, takes_run
+
         # The function may be in the run's folder, and is needed before its options can be parsed.
         name, *rest = args
-        words = [word for each in rest for word in (each.split("=", 1) if each.startswith("--allow=") else [each])]
-        allow = [value for flag, value in zip(words, words[1:], strict=False) if flag == "--allow"]  # noqa: RUF007
-        run = next((Path(word) for word in words if "." in name and _is_run(word)), None)
-        return name, _command(name, analyses.find_analysis(name, run, allow)), rest
+        words = [part for word in rest for part in (word.split("=", 1) if word.startswith("--allow=") else [word])]
+        allow = [value for flag, value in pairwise(words) if flag == "--allow"]
+        run = next(map(Path, filter(_is_run, words)), None)
+        function = find_analysis(name, run, allow)
+        return name, _command(name, function, takes_run(function)), rest
 
 
-analyze = typer.Typer(
-    cls=_Analyses,
-    help="Look inside a trained model. Name one of these analyses, or a function of your own as module.function.",
-    no_args_is_help=True,
-)
+analyze = typer.Typer(cls=_Analyses, help=HELP, no_args_is_help=True)
 
 
 def _is_run(word: str) -> bool:
@@ -55,63 +85,58 @@ def _is_run(word: str) -> bool:
         return False
 
 
-def _command(name: str, function: analyses.Analysis) -> Any:
-    def command(_run: Path | None = None, **options: Any) -> None:
-        allow = options.pop("allow", None) or []
-        if (step := options.get("step")) is not None:
-            if not (step.isdecimal() or step.lower() == "all"):
-                raise UsageError(f"--step takes a whole number or 'all', but got '{step}'.")
-            options["step"] = int(step) if step.isdecimal() else "all"
-        _print_report(analyses.analyze(function, _run, allow=allow, **options))
+def _command(name: str, function: Callable, takes_run: bool) -> Any:
+    def command(*, _run: Run, step: _Steps = None, out: NewFolder = None, allow: Allow = None) -> None:
+        """The arguments that analyses share. Those without a run have the last two."""
 
-    def shared(name: str, annotation: Any, default: Any = None) -> inspect.Parameter:
-        return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+    def call(_run: Path | None = None, step: Any = None, allow: Any = None, **options: Any) -> None:
+        if step is not None and not step.isdecimal() and step.lower() != "all":
+            raise UsageError(f"--step takes a whole number or 'all', but got '{step}'.")
+        step = step and (int(step) if step.isdecimal() else "all")
+        _print_report(icl.analyze(function, _run, step=step, allow=allow or [], **options))
 
     docstring = docstring_parser.parse(function.__doc__ or "")
-    own = _own_parameters(function, {each.arg_name: each.description for each in docstring.params})
-    if analyses.takes_run(function):
-        own = [shared("_run", Run, inspect.Parameter.empty), *own, shared("step", _Steps)]
-    parameters = [*own, shared("out", NewFolder), shared("allow", Allow)]
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    own = _own_parameters(
+        function, takes_run, {argument.arg_name: argument.description for argument in docstring.params}
+    )
+    run, step, *others = inspect.signature(command).parameters.values()
+    parameters = [run, *own, step, *others] if takes_run else [*own, *others]
+    vars(call)["__signature__"] = inspect.Signature(parameters)
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
-    text = "\n\n".join(filter(None, [docstring.short_description, docstring.long_description]))
-    app.command(name, help=text)(command)
+    app.command(name, help=docstring.description)(call)
     try:
         return typer.main.get_command(app)
     except (RuntimeError, AssertionError) as error:
         raise UsageError(f"'{name}' has an argument that cannot be typed as an option. {error}.") from error
 
 
-def _own_parameters(function: analyses.Analysis, helps: dict[str, str | None]) -> Sequence[inspect.Parameter]:
+def _own_parameters(function: Callable, takes_run: bool, helps: dict[str, str | None]) -> Iterator[Parameter]:
     """Those after the run. A positional one without a default is an argument, and any other is an option."""
-    found = []
-    for each in list(inspect.signature(function).parameters.values())[analyses.takes_run(function) :]:
-        if each.name in ("step", "out", "allow", "help"):
-            raise UsageError(f"Every analysis has --{each.name} already. Give that argument another name.")
-        if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+    for own in list(inspect.signature(function).parameters.values())[takes_run:]:
+        if own.name in ("step", "out", "allow", "help"):
+            raise UsageError(f"Every analysis has --{own.name} already. Give that argument another name.")
+        if own.kind in (own.VAR_POSITIONAL, own.VAR_KEYWORD):
             continue
-        annotation = each.annotation
-        if annotation is each.empty:
-            annotation = str if each.default is each.empty or each.default is None else type(each.default)
+        annotation = own.annotation
+        if annotation is own.empty:
+            annotation = str if own.default in (own.empty, None) else type(own.default)
         # One at a time, so that the run's own annotation need not be importable.
         holder: Any = SimpleNamespace(__annotations__={"type": annotation})
         annotation = get_type_hints(holder, inspect.unwrap(function).__globals__)["type"]
-        kind = typer.Option if each.kind == each.KEYWORD_ONLY or each.default is not each.empty else typer.Argument
-        annotation = Annotated[annotation, kind(help=helps.get(each.name))]
-        found.append(each.replace(kind=each.KEYWORD_ONLY, annotation=annotation))
-    return found
+        kind = typer.Option if own.kind == own.KEYWORD_ONLY or own.default is not own.empty else typer.Argument
+        yield own.replace(kind=own.KEYWORD_ONLY, annotation=Annotated[annotation, kind(help=helps.get(own.name))])
 
 
 def _print_report(report: Report) -> None:
     printed = report.rows if report.printed is None else report.printed
-    for each in printed:
-        if isinstance(each, TextTable):
-            print_table(*each)
-        elif not isinstance(each, Row):
-            say(each)
-    print_results([each for each in printed if isinstance(each, Row)], report.axis or "x")
-    print_counts(Rows(report.rows).counts)
+    for item in printed:
+        if isinstance(item, TextTable):
+            print_table(*item)
+        elif not isinstance(item, Row):
+            say(item)
+    print_results([item for item in printed if isinstance(item, Row)], report.axis or "x")
+    print_counts(report.table())
     if report.path is not None:
         say(f"Results and figures are in {quoted(report.path)}")
     elif not printed:

@@ -75,7 +75,7 @@ def evaluate(
 ) -> None:
     """Evaluate a run again. Change the task, the model or the evaluations with --key.path=value."""
     report = icl.evaluate_run(run, config.parse_flags(context.args), step=step, out=out, allow=allow or [])
-    print_outcome(report.rows, str(report.axis), report.verdicts, report.path)
+    print_outcome(report.rows, report.axis, report.verdicts, report.path)
 
 
 @app.command()
@@ -120,7 +120,7 @@ def sweep(
     overrides = config.parse_flags(context.args)
     report = icl.sweep(recipe, values, overrides, out=out, index=index, jobs=jobs, allow=allow or [], progress=say)
     if index is None:
-        print_summary(report.summary.tables())
+        print_summary(report.summary)
     say(f"The merged results, their summary and the figures are in {quoted(report.path)}")
 
 
@@ -161,7 +161,7 @@ def compare(
         progress=say,
     )
     if index is None:
-        print_summary(card.tables())
+        print_summary(card)
     say(f"summary.csv, summary.md, summary.tex and figures/card.pdf are in {quoted(card.path)}")
     if card.failed:
         raise RunFailed(f"Some runs diverged, leaked or failed: {len(card.failed)}. Their logs are named above.")

@@ -4,21 +4,23 @@ import re
 import shlex
 import shutil
 import sysconfig
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from icl_lightning.core.rows import Count, Row, Rows
-from icl_lightning.report.results_file import TextTable
-from icl_lightning.run.results import Verdict
+from icl_lightning.core.rows import Row, Rows
 
-_ROWS_SHOWN = 4
+if TYPE_CHECKING:  # `icl --help` must not wait for pandas.
+    import pandas as pd
+
+    from icl_lightning.report.summary import Summary
+    from icl_lightning.run.results import Verdict
+
 _MAX_SUMMARY_ROWS = 500
 
 
@@ -53,68 +55,69 @@ def print_table(header: Sequence[str], lines: Iterable[Sequence[str | Text]], ti
     console.print(table)
 
 
-def print_outcome(rows: Sequence[Row], axis: str, verdicts: Sequence[Verdict], path: Path | None) -> None:
+def print_outcome(rows: Sequence[Row], axis: str, verdicts: "Sequence[Verdict]", path: Path | None) -> None:
     print_results(rows, axis)
-    print_counts(Rows(rows).counts)
+    print_counts(Rows(rows).table())
     print_verdicts({0: verdicts})
     say(f"Results and figures are in {quoted(path)}")
 
 
 def print_results(rows: Sequence[Row], axis: str) -> None:
-    """A table for each metric: the predictors side by side, at a few places on the axis."""
-    groups: dict[str, dict[str, dict[int | None, dict[str, float]]]] = defaultdict(dict)
-    for row in rows:
-        groups[row.metric].setdefault(row.evaluation, defaultdict(dict))[row.x][row.predictor] = row.value
-    for metric, evaluations in groups.items():
-        values = [each for by_x in evaluations.values() for each in by_x.values()]
-        predictors = list(dict.fromkeys(name for each in values for name in each))
-        if all(list(by_x) == [None] for by_x in evaluations.values()):
-            lines = [[name, *(_number(each.get(name)) for each in values)] for name in predictors]
-            print_table(["predictor", *evaluations], lines, metric)
-            continue
-        parts = _ROWS_SHOWN if len(evaluations) <= 3 else 2
-        lines = []
-        for evaluation, by_x in evaluations.items():
-            places = list(by_x)
-            for x in dict.fromkeys(places[(len(places) - 1) * part // parts] for part in range(1, parts + 1)):
-                cells = (_number(by_x[x].get(name)) for name in predictors)
-                lines.append([evaluation, "all" if x is None else str(x), *cells])
-        print_table(["evaluation", axis, *predictors], lines, metric)
+    """A table for each metric: the predictors side by side at a few places on the axis or, without one, in lines."""
+    from icl_lightning.report.table import coordinates, side_by_side
+
+    for metric, part in Rows(rows).table().groupby("metric", sort=False):
+        keys = [key for key in coordinates(part) if part[key].count()]
+        if part.x.count():
+            shown = part.assign(**{f"{axis} ": part.x.astype("string").fillna("all")})[_at_a_few_places(part)]
+            wide = side_by_side(shown, "predictor", ["evaluation", *keys, f"{axis} "])
+        else:
+            wide = side_by_side(part, "evaluation", ["predictor", *keys])
+        print_table(list(wide), wide.values, metric)
 
 
-def print_counts(counts: Mapping[str, Count]) -> None:
+def _at_a_few_places(table: "pd.DataFrame") -> "pd.Series":
+    """Which rows are at a quarter of their evaluation's places, or a half if there are many, or are over all."""
+
+    def spread(x: "pd.Series") -> "pd.Series":
+        return x.isna() | x.isin(x.drop_duplicates().quantile(shares, interpolation="lower"))
+
+    shares = [0.25, 0.5, 0.75, 1] if table.evaluation.nunique() <= 3 else [0.5, 1]
+    return table.groupby("evaluation").x.transform(spread)
+
+
+def print_counts(table: "pd.DataFrame") -> None:
     """A sentence on how many examples the numbers are over. Evaluations with the same count share one."""
-    for count in dict.fromkeys(counts.values()):
-        names = ", ".join(name for name in counts if counts[name] == count)
-        reason = f" Another {count.left_out:,} were left out, because the model has trained on them."
-        say(f"The results of {names} are over {count.examples:,} examples.{reason * (count.left_out > 0)}")
+    for (examples, left_out), own in table.groupby(["examples", "left_out"], sort=False):
+        names, noun = ", ".join(own.evaluation.unique()), "example" if examples == 1 else "examples"
+        sentence = f"The results of {names} are over {examples:,} {noun}."
+        if left_out:
+            sentence += f" Another {left_out:,} were left out, because the model has trained on them."
+        say(sentence)
 
 
-def print_summary(tables: Sequence[TextTable]) -> None:
+def print_summary(summary: "Summary") -> None:
     """The tables over seeds, unless they are too long to read."""
-    if sum(len(table.lines) for table in tables) <= _MAX_SUMMARY_ROWS:
-        for table in tables:
-            print_table(*table)
+    if len(table := summary.table()) <= _MAX_SUMMARY_ROWS:
+        for text in summary.tables():
+            print_table(*text)
+        print_counts(table.assign(evaluation=table.recipe + " (" + table.evaluation + ")"))
 
 
-def print_verdicts(by_seed: Mapping[int, Sequence[Verdict]], title: str = "") -> None:
+def print_verdicts(by_seed: "Mapping[int, Sequence[Verdict]]", title: str = "") -> None:
     """Each claim beside every seed's value and, if there are several seeds, how many meet the bound."""
     has_seeds = len(by_seed) > 1
     lines: list[list[Any]] = []
     for verdicts in zip(*by_seed.values(), strict=True):
-        expected, met = verdicts[0].expected, sum(each.holds for each in verdicts)
+        expected, met = verdicts[0].expected, sum(verdict.holds for verdict in verdicts)
         claim = f"{expected.evaluation}: {expected.predictor} {expected.metric}"
         claim += "" if expected.relative_to is None else f" / that of {expected.relative_to}"
         claim += "" if expected.x is None else f" at {expected.x}"
         limits = (("at least", expected.at_least), ("at most", expected.at_most))
         bounds = ", ".join(f"{words} {bound:g}" for words, bound in limits if bound is not None)
-        values = ", ".join(_number(each.measured, "not measured") for each in verdicts)
+        values = ", ".join("not measured" if value is None else f"{value:.3g}" for _, value in verdicts)
         mark = Text("ok", "green") if met == len(verdicts) else Text("MISS", "bold red")
         lines.append([claim, bounds, values, *[f"{met} of {len(verdicts)}"] * has_seeds, mark, expected.source])
     measured = [f"seeds {min(by_seed)} to {max(by_seed)}", "met"] if has_seeds else ["measured"]
     if lines:
         print_table(["claim", "expected", *measured, "", "source"], lines, title)
-
-
-def _number(value: float | None, missing: str = "") -> str:
-    return missing if value is None else f"{value:.3g}"

@@ -22,7 +22,9 @@ from .core.optimizers import Muon as Muon
 from .core.optimizers import Optimizer as Optimizer
 from .core.optimizers import RateSchedule as RateSchedule
 from .core.randomness import generator as generator
+from .core.rows import Count as Count
 from .core.rows import Row as Row
+from .core.rows import Rows as Rows
 from .core.task import QueryTask as QueryTask
 from .core.task import Score as Score
 from .core.task import Split as Split
@@ -194,5 +196,5 @@ from .run.stored_run import export_predictions as export_predictions
 from .run.stored_run import load_run as load_run
 from .run.sweeps.compare import compare as compare
 from .run.sweeps.stored_sweep import load_sweep as load_sweep
-from .run.sweeps.sweep import reproduce as reproduce
+from .run.sweeps.suite import reproduce as reproduce
 from .run.sweeps.sweep import sweep as sweep

@@ -29,6 +29,7 @@ PRELOADED = [
     "matplotlib.backends.backend_agg",
     "matplotlib.backends.backend_pdf",
     "matplotlib.figure",
+    "pandas",
     "torch._dynamo",
     "torch.distributed.fsdp",
     "torch.distributed.tensor",

@@ -121,6 +121,21 @@ def test_the_page_on_looking_inside():
     found = {}
     exec(*blocks("docs/looking-inside.md", "python"), found)
     assert found["effects"].shape == (4,) and found["swapped"].shape == (16, 16)
+    model, clean, answers = found["model"], found["clean"], found["clean"].targets[:, -1]
+
+    def right(logits):
+        return (logits.argmax(dim=-1) == answers).float().mean()
+
+    # The corrupt sequences have other answers. The whole state carries the clean answer over, and four directions much.
+    assert right(model(found["corrupt"])[:, -1]) < 0.2 < 0.5 < right(found["swapped"])
+    assert right(found["logits"][:, -1]) == 1
+    total = sum(share.view(16, -1, 16).sum(dim=1) for share in found["shares"].values())
+    torch.testing.assert_close(total, model(clean)[:, -1], atol=1e-3, rtol=1e-3)
+    # A head's effect is what moving it alone does to the answer's probability.
+    chosen = {"0.heads": (torch.arange(4) == found["effects"].argmax()).expand(16, 4)}
+    moved = icl_lightning.patch_heads(model, found["corrupt"], icl_lightning.capture(model, clean), chosen)
+    rise = (moved.softmax(dim=-1) - model(found["corrupt"])[:, -1].softmax(dim=-1))[range(16), answers].mean()
+    assert 0.1 < rise.item() == pytest.approx(found["effects"].max().item(), abs=1e-4)
 
 
 def test_the_example_recipe(icl):
@@ -235,6 +250,13 @@ def test_the_page_on_comparing(icl):
     rows = csv.DictReader(Path("runs/card/summary.csv").read_text().splitlines())
     statuses = {(row["variant"], row["recipe"], row["status"]) for row in rows if row["kind"] == "model"}
     assert {each for each in statuses if each[2] != "unfinished"} == {("hybrid", "induction/recall-card", "ok")}
+
+
+def test_the_page_on_comparing_draws_a_table_into_its_own_axes():
+    exec(blocks("docs/compare.md", "python")[-1], found := {})
+    noise = [row.value for row in found["run"].results if row[:2] == ("noise", "model") and row.x > 25]
+    assert found["right"].lines[0].get_ydata().tolist() == noise and len(found["left"].lines[0].get_xdata()) == 41
+    assert found["figure"].get_size_inches().tolist() == [5.5, 2.2]
 
 
 def test_a_recipe_stands_alone_or_over_a_base_or_is_a_named_variant_of_another():

@@ -2,7 +2,7 @@ import ast
 import os
 import re
 import shutil
-import site
+import sys
 import zipfile
 from functools import cache
 from graphlib import TopologicalSorter
@@ -67,7 +67,9 @@ def test_no_modules_import_each_other_in_a_circle():
 def test_a_family_could_be_someone_elses_package(family):
     used = {name for name in imports(PACKAGE / "families" / family) if not name.startswith(f"families.{family}.")}
     assert used and used - public_names() == set()
-    foreign = private_members(*CORE) - private_members(f"families/{family}")
+    foreign = (
+        private_members(*CORE) - private_members(f"families/{family}") - {"_replace"}
+    )  # Public, in any named tuple.
     private = [
         f"{path.name}: {ast.unparse(node)}"
         for path in (PACKAGE / "families" / family).rglob("*.py")
@@ -126,6 +128,7 @@ def test_the_wheel_holds_every_file_and_runs_outside_the_checkout():
         wheel.extractall("installed")
 
     # -S leaves out the editable install, which could supply what the wheel lacks.
-    alone = {**ONE_THREAD, "PYTHONPATH": os.pathsep.join(["installed", *site.getsitepackages()])}
+    libraries = [path for path in sys.path if path.endswith("-packages")]
+    alone = {**ONE_THREAD, "PYTHONPATH": os.pathsep.join(["installed", *libraries])}
     python("-S", "-m", "icl_lightning.cli", "fit", "--recipe=regression/linear", "--trainer.max_steps=2", env=alone)
     assert Path("runs/regression-linear/results.csv").exists()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from statistics import NormalDist
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from icl_lightning.core.contracts import Batch, check_predictions
-from icl_lightning.core.rows import Row
+from icl_lightning.core.rows import Row, Rows
 from icl_lightning.core.task import Score, Task
 from icl_lightning.errors import UsageError
 
@@ -61,7 +62,7 @@ def _wilson_low(count: Tensor, total: Tensor, squares: Tensor) -> Tensor:
 
 
 class Means:
-    """Means with their 90% intervals, by evaluation, predictor, metric and `x`, filled batch by batch.
+    """Means with their 90% intervals, by evaluation, predictor, metric, `x` and coordinates, filled batch by batch.
 
     Args:
         device: Where the sums are kept.
@@ -70,7 +71,7 @@ class Means:
 
     def __init__(self, device: torch.device | str = "cpu", across_ranks: bool = False) -> None:
         self._device, self._across_ranks = device, across_ranks
-        self._means: dict[tuple[str, str, str], _MeanByX] = {}
+        self._means: dict[tuple[Any, ...], _MeanByX] = {}
 
     def add(
         self,
@@ -80,12 +81,13 @@ class Means:
         values: Tensor,
         x: Tensor | int | None = None,
         proportion: bool | None = None,
+        **coordinates: float | str,
     ) -> None:
-        """Add values, with a whole `x` from 0 up for each, one for all, or none. `proportion` is as in `Score`."""
-        places = torch.as_tensor(0 if x is None else x)
-        largest = int(places.max()) if places.numel() else 0
-        score = Score(values, None if x is None else places, proportion=proportion)
-        self._add((evaluation, predictor, metric), score, min(max(largest, 0), MAX_X))
+        """Add values, with a whole `x` from 0 up for each, one for all, or none.
+
+        `proportion` is as in `Score`. Coordinates, such as `layer=0, head=3`, get a mean and a row of their own.
+        """
+        self._add((evaluation, predictor, metric, *coordinates.items()), values, x, proportion)
 
     def add_scores(
         self,
@@ -95,35 +97,44 @@ class Means:
         predictions: Tensor,
         batch: Batch,
         measurements: Mapping[str, Tensor] | None = None,
+        **coordinates: float | str,
     ) -> None:
         """Add each of the task's metrics, then a model's `measurements` (example,) at the task's `example_x`."""
-        spec = task.spec
-        check_predictions(spec, predictions, batch)
+        check_predictions(task.spec, predictions, batch)
         scores = dict(task.score(predictions, batch))
         for metric, values in (measurements or {}).items():
             if metric in scores:
                 raise UsageError(f"The model's measurement '{metric}' has the name of one of the task's metrics.")
             scores[metric] = _measurement_score(metric, values, task, batch)
-        for metric, score in scores.items():  # Every rank needs the same bins, whatever its examples.
-            self._add((evaluation, predictor, metric), score, spec.max_length)
+        for metric, score in scores.items():
+            key = evaluation, predictor, metric, *coordinates.items()
+            for x in [score.x, None] if score.overall and score.x is not None else [score.x]:
+                # Every rank needs the same bins, whatever its examples.
+                self._add(key, score.values, x, score.proportion, task.spec.max_length)
 
-    def _add(self, names: tuple[str, str, str], score: Score, max_x: int) -> None:
-        places = torch.as_tensor(-1 if score.x is None else score.x)
-        if score.x is not None and (places.is_floating_point() or ((places < 0) | (places > max_x)).any()):
+    def _add(
+        self, key: tuple[Any, ...], values: Tensor, x: Any, proportion: bool | None, max_x: int | None = None
+    ) -> None:
+        bins = torch.as_tensor(-1 if x is None else x).expand(values.shape).flatten() + 1
+        if x is not None and (bins.is_floating_point() or ((bins < 1) | (bins > (max_x or MAX_X) + 1)).any()):
             limit = f"{MAX_X:,} and, in a task's score, to the spec's max_length"
-            raise UsageError(f"The x of '{names[2]}' must be whole numbers from 0 to {limit}.")
-        if names not in self._means:
-            self._means[names] = _MeanByX(self._across_ranks).to(self._device)
-        bins = places.expand(score.values.shape).flatten() + 1
-        self._means[names].update(score.values.flatten(), bins, max_x + 2, score.proportion)
+            raise UsageError(f"The x of '{key[2]}' must be whole numbers from 0 to {limit}.")
+        if key not in self._means:
+            if any(isinstance(value, Tensor) for _, value in key[3:]):  # Equal tensors would be different keys.
+                raise UsageError(f"A coordinate of '{key[2]}' is a tensor. Give a number or a name.")
+            self._means[key] = _MeanByX(self._across_ranks).to(self._device)
+        size = max_x + 2 if max_x else len(bins.bincount())
+        self._means[key].update(values.flatten(), bins, size, proportion)
 
-    def rows(self) -> list[Row]:
-        """A row for each mean that holds a value."""
-        rows = []
-        for names, means in self._means.items():
-            without_x, *bins = means.compute().view(-1, 4).tolist()
-            places = (*enumerate(bins), (None, without_x))
-            rows += [Row(*names, x, *numbers) for x, (count, *numbers) in places if count]
+    def rows(self) -> Rows:
+        """A row for each mean that holds a value. That without an `x` comes after those with one."""
+        rows = Rows()
+        for (evaluation, predictor, metric, *coordinates), means in self._means.items():
+            bins = means.compute().view(-1, 4).roll(-1, dims=0)
+            filled = bins[:, 0].nonzero()[:, 0]
+            for x, numbers in zip(filled.tolist(), bins[filled, 1:].tolist(), strict=True):
+                row = Row(evaluation, predictor, metric, x if x < len(bins) - 1 else None, *numbers)
+                rows.append(row.at(**dict(coordinates)))
         return rows
 
 

@@ -274,9 +274,6 @@ class Task(Recorded, LightningDataModule, ABC):
         listed = self.listed(split)
         return len(listed[0]) - self.available(split) if listed else 0
 
-    def check_held_out(self, trained_on: "Task") -> None:
-        pass
-
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.trainer:  # Before the callbacks' own setup, whose errors would mislead.
             check_trainer(self.trainer, self.steps_per_epoch is not None)

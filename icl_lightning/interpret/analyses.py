@@ -1,14 +1,14 @@
 """The analyses for any family, with their figures. Each public function here is a command of `icl analyze`."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import cycle
 
 import numpy as np
+import pandas as pd
 import torch
 from einops import repeat
-from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -25,13 +25,18 @@ from icl_lightning.interpret.activations import capture
 from icl_lightning.interpret.tracing import MAX_LOOPS, trace_query
 from icl_lightning.nn.loop.halting import ConfidenceHalting, FixedHalting
 from icl_lightning.nn.loop.model import LoopedModel
-from icl_lightning.report.figures import COLOURS, curves, draw, draw_rows, literal, tidy
+from icl_lightning.report.figures import draw_rows, draw_table
+from icl_lightning.report.panels import COLOURS, add_legend, draw_maps, new_panels, tidy, words
 from icl_lightning.report.results_file import Report, TextTable
 
 MAX_MAPS = 256
 MAX_EXAMPLES = 2**16
 _MIN_RELATIVE_RISE = 0.1
-_STOP_MARKS = {"own_rule": ("s", "#009E73", 8), "oracle": ("o", "#D55E00", 5), "confidence": ("x", "#000000", 5)}
+_STOP_MARKS = {
+    "own_rule": {"marker": "s", "c": "#009E73", "ms": 8},
+    "oracle": {"marker": "o", "c": "#D55E00", "ms": 5},
+    "confidence": {"marker": "x", "c": "#000000", "ms": 5},
+}
 
 
 def attention(run: icl.Run, *, example: int = 0, layer: list[int] | None = None, at: int | None = None) -> Report:
@@ -52,27 +57,25 @@ def attention(run: icl.Run, *, example: int = 0, layer: list[int] | None = None,
     if (maps := sum(map(len, patterns.values()))) > MAX_MAPS:
         raise UsageError(f"That is {maps} maps, more than the limit of {MAX_MAPS}. Choose some with --layer.")
     rows = [
-        Row("last token", f"head {name}.{head}", "weight", key, weight)
+        Row("last token", f"head {name}.{head}", "weight", key, weight).at(layer=name, head=head)
         for name, pattern in patterns.items()
         for head, weights in enumerate(pattern[:, -1].tolist())
         for key, weight in enumerate(weights)
     ]
-    return Report(rows, axis="key token", figures={"attention": _draw_patterns(patterns)}, printed=_scope(setup, at))
+    figures = {"attention": _draw_patterns(patterns)}
+    return Report(Rows(rows, Count(1)), axis="key token", figures=figures, printed=_scope(setup, at))
 
 
 def _draw_patterns(patterns: Mapping[str, np.ndarray]) -> Figure:
-    """A line of maps for each layer's (head, token, key token), with one scale and colour bar: blue is positive."""
+    """A line of maps for each layer's (head, token, key token), on one scale."""
     heads = max(map(len, patterns.values()))
     figure = Figure(figsize=(1.3 + 1.7 * heads, 0.4 + 1.8 * len(patterns)), layout="constrained")
     for line, (layer, maps) in enumerate(patterns.items()):
         panels = [figure.add_subplot(len(patterns), heads, line * heads + head + 1) for head in range(len(maps))]
-        most, signed = np.abs(maps).max(), maps.min() < 0
-        scale = Normalize(-most if signed else 0, most)
-        for head, (panel, weights) in enumerate(zip(panels, maps, strict=True)):
-            image = panel.imshow(weights, cmap="RdBu" if signed else "Blues", norm=scale, interpolation="nearest")
+        draw_maps(panels, list(map(pd.DataFrame, maps)), "weight")
+        for head, panel in enumerate(panels):
             panel.set_title(f"head {layer}.{head}", fontsize=9)
-            panel.tick_params(labelsize=7)
-        figure.colorbar(image, ax=panels, shrink=0.85, pad=0.02, label="weight").ax.tick_params(labelsize=7)
+            panel.invert_yaxis()
     figure.supxlabel("key token", fontsize=9)
     figure.supylabel("token", fontsize=9)
     return figure
@@ -102,7 +105,7 @@ def probe(
         layer, _, kind = key.rpartition(".")
         place = int(layer) if layer.isdigit() else None
         rows += [Row(kind, each, metric, place, value) for each, value in zip((MODEL, "control"), found, strict=True)]
-    return Report(Rows(rows, _counts(rows, batches)), axis="layer", printed=[*notes, *rows])
+    return Report(Rows(rows, _count(setup, [batch])), axis="layer", printed=[*notes, *rows])
 
 
 def lens(run: icl.Run, *, examples: int = 128, at: int | None = None) -> Report:
@@ -121,7 +124,7 @@ def lens(run: icl.Run, *, examples: int = 128, at: int | None = None) -> Report:
                 means.add(unit, MODEL, metric, score.headline, int(place), score.proportion)
     rows = means.rows()
     axis = "layer or loop" if any(row.evaluation == "by_loop" for row in rows) else "layer"
-    return Report(Rows(rows, _counts(rows, batches)), axis=axis, printed=[*notes, *rows])
+    return Report(Rows(rows, _count(setup, batches)), axis=axis, printed=[*notes, *rows])
 
 
 def paths(
@@ -143,12 +146,13 @@ def paths(
     asked = batch.scored[:, last].nonzero()[:, 0]
     clean, corrupt = batch.select(asked), batch.select(asked.roll(1))
     for name, effects in icl.path_effects(setup.model, clean, corrupt, receiver, head=head, position=last).items():
+        layer = name.removesuffix(".heads")
         for index, values in enumerate(effects.T):
-            means.add(receiver, f"head {name.partition('.')[0]}.{index}", "path_effect", values, proportion=False)
+            means.add(receiver, f"head {layer}.{index}", "path_effect", values, None, False, layer=layer, head=index)
     if not (rows := means.rows()):
         raise UsageError(f"No head comes before {receiver}.")
     figures = {"paths": draw_rows(rows, "", columns=1)}
-    return Report(Rows(rows, _counts(rows, [clean])), figures=figures, printed=[*notes, *rows])
+    return Report(Rows(rows, _count(setup, [clean])), figures=figures, printed=[*notes, *rows])
 
 
 def _alike(run: icl.Run, examples: int, at: int | None) -> tuple[Setup, list[Batch], list[str]]:
@@ -186,54 +190,52 @@ def _joined(batches: Sequence[Batch]) -> Batch:
     return Batch(*(torch.cat(parts) if isinstance(parts[0], Tensor) else parts[0] for parts in fields))  # type: ignore[arg-type]
 
 
-def _counts(rows: Sequence[Row], batches: Sequence[Batch]) -> dict[str, Count]:
-    return {row.evaluation: Count(sum(len(batch.inputs) for batch in batches)) for row in rows}
+def _count(setup: Setup, batches: Sequence[Batch]) -> Count:
+    return Count(sum(len(batch.inputs) for batch in batches), setup.task.left_out(setup.split))
 
 
 def phases(run: icl.Run) -> Report:
     """The evaluations that the recipe tracks, over all of training, and the step at which each appears."""
-    rows = run.tracked()
-    curves: dict[tuple[str, str], list[Row]] = defaultdict(list)
-    for row in rows:
-        curves[row.evaluation, row.metric].append(row)
-    levels = {names: _running_medians([row.value for row in curve]) for names, curve in curves.items()}
-    better, onsets = directions(run.task), {}
-    for (evaluation, metric), curve in curves.items():
-        largest = max(np.nanmax(np.abs(each), initial=0) for (_, other), each in levels.items() if other == metric)
-        onsets[evaluation, metric] = _onset(curve, largest, better.get(metric))
+    rows, better, curves = run.tracked(), directions(run.task), []
+    for metric, table in rows.table().groupby("metric", sort=False):
+        largest = np.abs(table.groupby("evaluation").value.transform(_running_medians)).max()
+        for evaluation, curve in table.groupby("evaluation", sort=False):
+            curves.append((_onset(curve, largest, better.get(metric)), evaluation, metric, curve))
+    curves.sort(key=lambda found: found[0] or math.inf)
 
     lines, figure = [], Figure(figsize=(7.2, 3.2), layout="constrained")
     panel = tidy(figure.subplots())
-    in_order = sorted(onsets.items(), key=lambda item: item[1].x or 0 if item[1] else np.inf)
-    for (names, onset), colour in zip(in_order, cycle(COLOURS)):
-        lines.append([*names, str(onset.x) if onset else "not yet", f"{curves[names][-1].value:.3g}"])
-        label = literal(" ".join(names).replace("_", " ")) + (f", step {onset.x:,}" if onset else "")
-        panel.plot(*np.array([(row.x, row.value) for row in curves[names]]).T, c=colour, lw=1.5, label=label)
+    for (onset, evaluation, metric, curve), colour in zip(curves, cycle(COLOURS)):
+        lines.append([evaluation, metric, str(onset or "not yet"), f"{curve.value.iloc[-1]:.3g}"])
+        label = words(f"{evaluation} {metric}") + (f", step {onset:,}" if onset else "")
+        panel.plot(curve.x, curve.value, c=colour, lw=1.5, label=label)
         if onset:
-            panel.plot([onset.x or 0] * 2, [0, onset.value], ":o", c=colour, lw=1, ms=5, markevery=[1], zorder=3)
+            panel.plot(
+                [onset, onset], [0, curve.value[curve.x == onset].max()], ":o", c=colour, lw=1, ms=5, markevery=[1]
+            )
     panel.set(xlabel="step", xscale="log", ylabel="tracked metric")
     figure.legend(loc="outside right center", frameon=False, fontsize=8)
-    table = TextTable(["evaluation", "metric", "appears at step", "last value"], lines)
-    return Report(rows, axis="step", figures={"phases": figure}, printed=[table])
+    onsets = TextTable(["evaluation", "metric", "appears at step", "last value"], lines)
+    return Report(rows, axis="step", figures={"phases": figure}, printed=[onsets])
 
 
-def _running_medians(values: Sequence[float]) -> np.ndarray:
+def _running_medians(series: pd.Series) -> np.ndarray:
     """Tukey's medians of three, which no single spike or dip moves. The first value stands for itself."""
-    padded = [values[0], *values, values[max(len(values) - 3, 0)]]
+    values = series.tolist()
+    padded = [values[0], *values, values[-3:][0]]
     return np.median([padded[:-2], padded[1:-1], padded[2:]], axis=0)
 
 
-def _onset(curve: Sequence[Row], scale: float, higher_is_better: bool | None) -> Row | None:
-    """The first of two rows running that are past halfway from the first level to the last, where most levels stay."""
-    values = np.array([row.value for row in curve])
-    levels = _running_medians(values.tolist())
+def _onset(curve: pd.DataFrame, scale: float, higher_is_better: bool | None) -> int | None:
+    """The first of two steps running that are past halfway from the first level to the last, where most levels stay."""
+    levels = _running_medians(curve.value)
     rise = levels[-1] - levels[0]
     if not _MIN_RELATIVE_RISE * scale < abs(rise) < math.inf or higher_is_better not in (None, rise > 0):
         return None
-    past, level_past = (np.stack([values, levels]) - levels[0]) / rise >= 0.5
+    past, level_past = (np.stack([curve.value, levels]) - levels[0]) / rise >= 0.5
     lead = np.where(level_past, 1, -1).cumsum()  # It is lowest at the split that misplaces the fewest levels.
     since = 1 + np.flatnonzero(lead == lead.min())[-1]
-    return next((curve[index] for index in range(since, len(curve) - 1) if past[index : index + 2].all()), None)
+    return next(iter(curve.x.iloc[since:-1][past[since:-1] & past[since + 1 :]]), None)
 
 
 def trace(run: icl.Run, query: str, *, loops: int | None = None) -> Report:
@@ -272,28 +274,20 @@ def loops(run: icl.Run, *, examples: int | None = None, loops: int | None = None
     if loops is None:
         loops = int(confidence.caps(torch.tensor(task.spec.max_length)))
     check_range("--loops", loops, 1, MAX_LOOPS)
-    means: dict[float, Means] = defaultdict(Means)  # By the place on the task's axis. Infinity stands for all.
-
-    def add(place: float, name: str, metric: str, values: Tensor, x: int | None, proportion: bool | None) -> None:
-        means[place].add("all" if place == math.inf else f"at {place}", name, metric, values, x, proportion)
-
-    for batch in setup.batches(examples):
+    means, batches = Means(), list(setup.batches(examples))
+    add = partial(means.add, setup.name)
+    for batch in batches:
         if batch.queries is not None:
             raise UsageError("This analysis needs plain prompts, without shifted queries.")
-        doubts, places = [], set[int]()
+        doubts, x = [], task.example_x(batch)
         with evaluating(model, batch):
             for _, state, _ in model.loop(batch.inputs).states(FixedHalting(loops)):
                 for metric, score in task.score(state.outputs, batch).items():
-                    if score.x is None:
-                        add(math.inf, MODEL, metric, score.values, state.loop, score.proportion)
-                    for place in [] if score.x is None else score.x.unique().tolist():
-                        places.add(place)
-                        add(place, MODEL, metric, score.values[score.x == place], state.loop, score.proportion)
+                    add(MODEL, metric, score.values, score.x, score.proportion, loop=state.loop)
                 if has_classes:
                     doubts.append(confidence.doubt(state))
+                    add(MODEL, "doubt", doubts[-1], x, False, loop=state.loop)
 
-        # A rule stops whole examples, so a stop has an x only if all scores of the batch have the same one.
-        shared = places.pop() if len(places) == 1 else math.inf
         answer(model, batch)
         stops = {"own_rule": model.measurements["loops"]}
         if batch.loops is not None:
@@ -301,44 +295,32 @@ def loops(run: icl.Run, *, examples: int | None = None, loops: int | None = None
         if doubts:
             cap = int(confidence.caps(torch.tensor(batch.inputs.shape[1])))
             stops["confidence"] = (torch.stack(doubts[:cap]).mean(dim=-1).argmin() + 1).expand(len(batch.inputs))
-        for number, doubt in enumerate(doubts, start=1):
-            add(shared, MODEL, "doubt", doubt, number, proportion=False)
         for rule, stop in stops.items():
-            add(shared, rule, "stop", stop, None, proportion=False)
+            add(rule, "stop", stop, x, proportion=False)
 
-    rows = [row for place in sorted(means) for row in means[place].rows()]
-    metrics = dict.fromkeys(row.metric for row in rows if row.predictor == MODEL)
-    figures = {f"loops-{metric}": _draw_loops(rows, metric, task.axis) for metric in metrics}
+    rows = Rows(means.rows(), _count(setup, batches))
+    tables = dict(list(rows.table().groupby("metric")))
+    mean_stops = tables.pop("stop")
+    figures = {f"loops-{metric}": _draw_loops(own, metric, mean_stops, task.axis) for metric, own in tables.items()}
     title = f"The mean stops by {task.axis}, beside that of the model's own rule ({type(model.halting).__name__}):"
-    printed: list[str | Row] = [title, *(row for row in rows if row.predictor != MODEL)]
-    return Report(rows, axis="loop", figures=figures, printed=printed)
+    return Report(rows, figures=figures, printed=[title, *(row for row in rows if row.metric == "stop")])
 
 
-def _draw_loops(rows: Sequence[Row], metric: str, axis: str) -> Figure:
+def _draw_loops(scores: pd.DataFrame, metric: str, stops: pd.DataFrame, axis: str) -> Figure:
     """A heat map of a metric over the loops and the task's axis, with a mark at each rule's mean stop.
 
     If the axis has only one place, a curve.
     """
-    scores = [row for row in rows if (row.predictor, row.metric) == (MODEL, metric)]
-    stops = {(row.predictor, row.evaluation): row.value for row in rows if row.predictor != MODEL}
-    places = list(dict.fromkeys(row.evaluation for row in scores))
-    if len(places) == 1:
-        return draw(curves([({}, row) for row in scores]), "loops allowed", metric, "")
-    values = np.reshape([row.value for row in scores], (len(places), -1))
-    figure = Figure(figsize=(5.6, 3.5), layout="constrained")
-    panel = figure.subplots()
-    spans_decades = metric in ("error", "doubt") and values.max() > 0
-    norm = LogNorm() if spans_decades else Normalize(min(0, values.min()), max(1, values.max()))
-    extent = (0.5, values.shape[1] + 0.5, -0.5, len(places) - 0.5)
-    image = panel.imshow(values, cmap="Blues", norm=norm, origin="lower", aspect="auto", extent=extent)
-    figure.colorbar(image, label=literal(metric.replace("_", " ")))
-    for rule in dict.fromkeys(rule for rule, _ in stops):
-        marks = [stops.get((rule, place), stops.get((rule, "all"), np.nan)) for place in places]
-        (marker, colour, size), label = _STOP_MARKS[rule], f"{rule.replace('_', ' ')} stop"
-        panel.plot(marks, range(len(places)), marker, c=colour, ms=size, mfc="none", label=label)
-    panel.locator_params("x", integer=True)
-    every = 1 + len(places) // 14
-    panel.set_yticks(range(0, len(places), every), [place.removeprefix("at ") for place in places[::every]])
-    panel.set(xlabel="loop", ylabel=literal(axis), xlim=extent[:2])
-    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
+    if scores.x.nunique() < 2:
+        return draw_table(scores.assign(x=scores.loop).drop(columns="loop"), "loops allowed")
+    # With an empty loop 0, each loop's column is at its own number.
+    grid = scores.pivot_table("value", "x", "loop").reindex(columns=range(scores.loop.max() + 1)).rename_axis(axis)
+    figure, (panel,) = new_panels(1, 1, (5.2, 3.0))
+    draw_maps([panel], [grid], metric, scores.value[scores.value > 0].min() if metric in ("error", "doubt") else None)
+    legend = {}
+    for rule, own in stops.groupby("predictor", sort=False):
+        marks = grid.index.map(own.set_index("x").value) if own.x.count() else own.value.repeat(len(grid))
+        (legend[f"{words(rule)} stop"],) = panel.plot(marks, range(len(grid)), ls="", mfc="none", **_STOP_MARKS[rule])
+    panel.set(xlabel="loop", xlim=(0.5, scores.loop.max() + 0.5))
+    add_legend(panel, legend)
     return figure

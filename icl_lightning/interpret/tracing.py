@@ -13,6 +13,7 @@ from icl_lightning.core.task import QueryTask
 from icl_lightning.errors import check_range
 from icl_lightning.nn.loop.halting import ConfidenceHalting, FixedHalting, OracleHalting
 from icl_lightning.nn.loop.model import LoopedModel
+from icl_lightning.report.panels import new_panels
 from icl_lightning.report.results_file import Report, TextTable
 
 MAX_LOOPS = 10_000
@@ -52,10 +53,8 @@ def trace_query(task: QueryTask, model: LoopedModel, batch: Batch, loops: int | 
 
 def _draw(task: QueryTask, batch: Batch, outputs: tuple[Tensor, ...]) -> Figure:
     chosen = torch.linspace(1, len(outputs), _PICTURES).round().long().unique().tolist()
-    columns, rows = min(len(chosen), 4), math.ceil(len(chosen) / 4)
-    figure = Figure(figsize=(2.1 * columns, 2.25 * rows), layout="constrained")
-    for index, loop in enumerate(chosen, start=1):
-        panel = figure.add_subplot(rows, columns, index)
+    figure, panels = new_panels(len(chosen), 4, (2.0, 2.1))
+    for panel, loop in zip(panels, chosen, strict=True):
         panel.set(xticks=[], yticks=[], aspect="equal")
         panel.set_title(f"loop {loop}", fontsize=9)
         task.picture(batch, outputs[loop - 1], panel)

@@ -1,55 +1,51 @@
 """Short names for runs, from the settings that set them apart."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
-_NAMES = ("run", "variant")  # Their values are names already.
+import pandas as pd
+
+from icl_lightning.config.read import flatten
+from icl_lightning.core.rows import NAMES
 
 
-def readable_labels(settings: Sequence[Mapping[str, str]]) -> list[str]:
-    """A label for each run, such as `lr = 0.01, mask = WindowMask`. Runs that differ in the seed alone share one.
+def readable_labels(settings: pd.DataFrame) -> list[str]:
+    """A label for each row, such as `lr = 0.01, mask = WindowMask`. Runs that differ in the seed alone share one.
 
     A key keeps as many of its last parts as tell it from the others. Of a value in JSON, only what varies is shown.
     """
-    distinct = {tuple(each.items()): each for each in settings}
-    flat = {
-        run: dict(leaf for key, text in each.items() if key != "seed" for leaf in _leaves(key, _parsed(key, text)))
-        for run, each in distinct.items()
-    }
-    keys = dict.fromkeys(key for each in flat.values() for key in each)
-    swept = {key for each in distinct.values() for key in each}
-    varying = [key for key in keys if len({each.get(key) for each in flat.values()}) > 1]
-    shown = varying or [key for key in keys if key in swept]
-    prefixes = {key: "" if key in _NAMES else f"{_shortest(key, shown)} = " for key in shown}
-    labels = {run: ", ".join(prefixes[key] + each[key] for key in shown if key in each) for run, each in flat.items()}
-    return [labels[tuple(each.items())] for each in settings]
+    texts = settings.drop(columns="seed", errors="ignore").astype("string")
+    if texts.empty:
+        return [""] * len(texts)
+    runs = texts.groupby(list(texts), sort=False, dropna=False)
+    leaves = pd.DataFrame([_leaves(run.dropna()) for _, run in runs.head(1).iterrows()])
+    shown = varying(leaves) or list(leaves.filter(texts.columns))
+    prefixes = pd.Series({key: "" if key in NAMES else f"{_shortest(key, shown)} = " for key in shown}, dtype=object)
+    labels = [", ".join((prefixes + run).dropna()) for _, run in leaves[shown].iterrows()]
+    return [labels[run] for run in runs.ngroup()]
 
 
-def varying_keys(settings: Sequence[Mapping[str, str]]) -> list[str]:
-    """The keys that have several values, other than the seed."""
-    keys = [key for key in (settings[0] if settings else ()) if key != "seed"]
-    return [key for key in keys if len({each.get(key) for each in settings}) > 1]
+def varying(settings: pd.DataFrame) -> list[str]:
+    """The columns that have several values, other than the seed."""
+    return [key for key in settings.columns if key != "seed" and settings[key].nunique(dropna=False) > 1]
 
 
-def _parsed(key: str, text: str) -> Any:
-    try:
-        return json.loads(text) if text.startswith("{") and key not in _NAMES else text
-    except (ValueError, RecursionError):
-        return text
+def _leaves(run: pd.Series) -> dict[str, str]:
+    """A run's settings, with each part of a mapping under a dotted key of its own."""
+    parsed: dict[Any, Any] = dict(run)
+    for key, text in run.items():
+        if text.startswith("{") and key not in NAMES:
+            with suppress(ValueError, RecursionError):
+                parsed[key] = json.loads(text)
+    return {key: str(value).removeprefix("icl_lightning.") for key, value in flatten(parsed).items()}
 
 
-def _leaves(key: str, value: Any) -> Iterator[tuple[str, str]]:
-    if not isinstance(value, dict) or not value:
-        text = value if isinstance(value, str) else json.dumps(value)
-        yield key, text.removeprefix("icl_lightning.")
-        return
-    for name, each in value.items():
-        yield from _leaves(key if name in ("class_path", "init_args") else f"{key}.{name}", each)
-
-
-def _shortest(key: str, keys: Sequence[str]) -> str:
-    parts = key.split(".")
-    endings = (parts[-count:] for count in range(1, len(parts) + 1))
-    unique = (each for each in endings if sum(other.split(".")[-len(each) :] == each for other in keys) == 1)
-    return " ".join(next(unique, parts)).replace("_", " ")
+def _shortest(key: str, keys: Iterable[str]) -> str:
+    ending = ""
+    for part in reversed(key.split(".")):
+        ending = f".{part}{ending}"
+        if sum(f".{other}".endswith(ending) for other in keys) == 1:
+            break
+    return ending.replace(".", " ").replace("_", " ").strip()

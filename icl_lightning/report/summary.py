@@ -2,50 +2,67 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import pandas as pd
 from matplotlib.figure import Figure
 
 from icl_lightning.files import write_atomically
 from icl_lightning.report.card import draw_card
+from icl_lightning.report.panels import UsersAxes
 from icl_lightning.report.results_file import TextTable, csv_line
-from icl_lightning.report.summary_rows import OK, SummaryRow, grouped
+from icl_lightning.report.summary_rows import MEASURE, OK
 
 FILES = ("summary.csv", "summary.md", "summary.tex")
-_LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"},  # \\ would read [ and *.
-}
+_OUR_MIXERS = "^(linear|delta|recurrent)$"  # No paper reports on these.
+_SHOWN = {"mean": ".3g", "low": ".3g", "high": ".3g", "seeds": ".0f", "examples": ",.0f", "parameters": ",.0f"}
+_SHOWN |= {"flops": ".1e", "seconds": ".0f", "lr": "", "status": ""}
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"}  # \\ would read [ and *.
 
 
-@dataclass(frozen=True, repr=False)
 class Summary:
     """A table over seeds.
 
     Attributes:
         path: The folder with `summary.csv`.
-        rows: Its rows.
         failed: The runs that this call started, and that diverged, leaked or failed.
     """
 
-    path: Path
-    rows: list[SummaryRow]
-    failed: Sequence[str] = ()
+    def __init__(self, path: Path, table: pd.DataFrame, failed: Sequence[str] = ()) -> None:
+        self.path, self._frame, self.failed = path, table, failed
 
-    def groups(self) -> list[list[SummaryRow]]:
-        """The rows that can be compared with each other: those of one recipe, evaluation, metric and x."""
-        return list(grouped(self.rows, lambda row: (row.recipe, row.evaluation, row.metric, row.x)).values())
+    def table(self) -> pd.DataFrame:
+        """`summary.csv` as a pandas table."""
+        return self._frame.copy()
+
+    @property
+    def rows(self) -> list[Any]:
+        """Its rows as named tuples, with None for an empty cell."""
+        return list(self._frame.astype(object).where(self._frame.notna(), None).itertuples(index=False, name="Row"))
+
+    def _groups(self) -> dict[tuple[str, str, str], pd.DataFrame]:
+        """The rows that can be compared, each with a `label`, by recipe, metric and a place like `pairs: 4`."""
+        table, groups = self.table(), {}
+        marked = table.variant.str.replace(_OUR_MIXERS, r"\1 (icl's own)", regex=True)
+        table["label"] = marked.where(table.kind == "model", table.variant)
+        keys = ["recipe", "axis", *MEASURE]
+        for (recipe, axis, evaluation, metric, x), rows in table.groupby(keys, sort=False, dropna=False):
+            place = [evaluation.replace("_", " ")] * (evaluation != "standard") + [f"{axis}: {x}"] * pd.notna(x)
+            groups[recipe, metric, ", ".join(place)] = rows
+        return groups
 
     def tables(self) -> list[TextTable]:
-        """A table of rounded numbers for each group."""
+        """A table of rounded numbers for each group. It has no column that would say nothing."""
         tables = []
-        for rows in self.groups():
-            first, lines = rows[0], [_cells(row) for row in rows]
-            header = [name for name in lines[0] if name not in ("lr", "status") or any(line[name] for line in lines)]
-            title = ", ".join(filter(None, [first.recipe, first.metric.replace("_", " "), first.place]))
-            tables.append(TextTable(header, [[line[name] for name in header] for line in lines], title))
+        for (recipe, metric, place), rows in self._groups().items():
+            known = rows.replace({"status": OK}, None).filter(list(_SHOWN)).dropna(axis=1, how="all")
+            cells = {
+                name: [format(cell, _SHOWN[name]) if pd.notna(cell) else "" for cell in known[name]] for name in known
+            }
+            title = ", ".join(filter(None, [recipe, metric.replace("_", " "), place]))
+            tables.append(TextTable(["variant", *cells], list(zip(rows.label, *cells.values(), strict=True)), title))
         return tables
 
     def markdown(self) -> str:
@@ -54,59 +71,41 @@ class Summary:
 
         lines = []
         for header, body, title in self.tables():
-            rule = [":--", *["--:"] * (len(header) - 1)]
-            rows = [header, rule, *([text(cell) for cell in line] for line in body)]
-            lines += [f"**{text(title)}**", "", *(f"| {' | '.join(row)} |" for row in rows), ""]
+            head, *rows = (f"| {' | '.join(map(text, line))} |" for line in (header, *body))
+            lines += [f"**{text(title)}**", "", head, "| :-- |" + " --: |" * len(header[1:]), *rows, ""]
         return "\n".join(lines)
 
     def latex(self) -> str:
         """A `tabular` for each group, so that pages can break between them. It needs the package booktabs."""
 
         def text(cell: str) -> str:
-            return "".join(_LATEX.get(character, character) for character in _one_line(cell))
+            return re.sub(
+                r"[\\~^|<>\[\]*&%$#_{}]", lambda found: _LATEX.get(found[0], "\\" + found[0]), _one_line(cell)
+            )
 
         lines = [r"% Needs \usepackage{booktabs}"]
         for header, body, title in self.tables():
             head, *rows = (" & ".join(map(text, line)) + r" \\" for line in (header, *body))
             caption = rf"\multicolumn{{{len(header)}}}{{l}}{{{text(title)}}} \\"
-            lines += [rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}", caption, r"\toprule", head, r"\midrule"]
-            lines += [*rows, r"\bottomrule", r"\end{tabular}", r"\medskip", ""]
+            lines += [rf"\begin{{tabular}}{{l{'r' * len(header[1:])}}}", caption, r"\toprule", head, r"\midrule"]
+            lines += [*rows, "\\bottomrule\n\\end{tabular}\n\\medskip\n"]
         return "\n".join(lines)
 
-    def plot(self) -> Figure:
-        """The report card: a panel for each group, with chance and the best solver marked."""
-        return draw_card(self.groups())
+    def plot(self, *, ax: UsersAxes = None) -> Figure:
+        """The report card: a panel for each group, with chance and the best solver marked. `ax` has one for each."""
+        return draw_card(self._groups(), ax)
 
     def save(self) -> None:
         """Write the three files."""
-        keys = list(dict.fromkeys(key for row in self.rows for key in row.settings))
-        lines: list[list[object]] = [[*SummaryRow._fields[:-1], *keys]]
-        lines += [[*row[:-1], *map(row.settings.get, keys)] for row in self.rows]
-        for name, text in zip(FILES, ("".join(map(csv_line, lines)), self.markdown(), self.latex()), strict=True):
+        texts = "".join(map(csv_line, [self._frame.columns, *self.rows])), self.markdown(), self.latex()
+        for name, text in zip(FILES, texts, strict=True):
             write_atomically(self.path / name, text)
 
     def __repr__(self) -> str:
-        return f"Summary('{self.path}', {len(self.rows)} rows)"
+        return f"Summary('{self.path}', {len(self._frame)} rows)"
 
-    def _repr_markdown_(self) -> str:
-        return self.markdown()
+    _repr_markdown_ = markdown
 
 
 def _one_line(text: str) -> str:
     return re.sub(r"[\s\x00-\x1f\x7f]+", " ", text).strip()
-
-
-def _cells(row: SummaryRow) -> dict[str, str]:
-    def number(value: float | None, style: str = ".3g") -> str:
-        return "" if value is None else format(value, style)
-
-    return {
-        "variant": row.label,
-        **{name: number(getattr(row, name)) for name in ("mean", "low", "high")},
-        "seeds": number(row.seeds, "d"),
-        "parameters": number(row.parameters, ","),
-        "flops": number(row.flops, ".1e"),
-        "seconds": number(row.seconds, ".0f"),
-        "lr": row.settings.get("lr", ""),
-        "status": "" if row.status == OK else row.status,
-    }

@@ -1,38 +1,39 @@
-"""Finding an analysis, running it, and recording its report. Importing this does not import torch."""
+"""Finding an analysis, running it, and recording its report."""
 
-import ast
 import inspect
 import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from types import ModuleType
+from typing import Any, Literal
 
+from icl_lightning.config.allow import Imports
 from icl_lightning.core.rows import Row, Rows
 from icl_lightning.errors import UsageError, blaming, suggest
-from icl_lightning.report.results_file import LabelledRow, Report
+from icl_lightning.report.results_file import Report
+from icl_lightning.report.views import against_settings
 from icl_lightning.run.folder import RunFolder
 from icl_lightning.run.results import record
-
-if TYPE_CHECKING:
-    from icl_lightning.run.stored_run import Run
+from icl_lightning.run.stored_run import Run, opened
 
 Analysis = Callable[..., Report | Iterable[Row]]
 _MAX_CURVES = 8
 _PACKAGE = Path(__file__).parents[1]
 
 
-def shipped_analyses() -> dict[str, tuple[str, str]]:
-    """The module and the docstring of each public function in an `analyses.py`. Importing them would take seconds."""
-    found = {}
-    for path in sorted(_PACKAGE.rglob("analyses.py"), key=lambda path: (len(path.parts), path)):
-        module = ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts)
-        for node in ast.parse(path.read_bytes()).body:
-            if isinstance(node, ast.FunctionDef) and not node.name.startswith("_"):
-                found[node.name] = module, ast.get_docstring(node) or ""
-    return found
+def shipped_analyses() -> dict[str, Analysis]:
+    """Every public function of an `analyses.py` in this package."""
+    modules = (
+        ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts) for path in _PACKAGE.rglob("analyses.py")
+    )
+    return {name: found for module in modules for name, found in _functions(import_module(module)).items()}
+
+
+def _functions(module: ModuleType) -> dict[str, Analysis]:
+    members = inspect.getmembers(module, inspect.isfunction)
+    return {name: found for name, found in members if found.__module__ == module.__name__ and name[0] != "_"}
 
 
 def find_analysis(name: str, run: Path | None = None, allow: Sequence[str] = ()) -> Analysis:
@@ -45,35 +46,28 @@ def find_analysis(name: str, run: Path | None = None, allow: Sequence[str] = ())
     if not module:
         if name not in (ours := shipped_analyses()):
             raise UsageError(f"Unknown analysis '{name}'. {suggest(name, ours)} Name your own as module.function.")
-        module, _ = ours[name]
-        return getattr(import_module(module), name)
-    if not all(part.isidentifier() for part in name.split(".")):
+        return ours[name]
+    if not all(map(str.isidentifier, name.split("."))):
         raise UsageError(f"An analysis of your own is named as module.function, such as mine.probe, not '{name}'.")
-    from icl_lightning.config.allow import Imports
-
-    folders = [Path(), *([run] if run else [])]
-    holder = next((folder for folder in folders if (folder / f"{module}.py").is_file()), None)
-    if holder and RunFolder(holder).holds_run and module not in allow:
-        raise UsageError(f"{holder / module}.py came with a run. If you trust it, add --allow {module}.")
-    Imports([module], [holder] if holder else [])
+    holders = [folder for folder in (Path(), run) if folder and (folder / f"{module}.py").is_file()]
+    if holders and RunFolder(holders[0]).holds_run and module not in allow:
+        raise UsageError(f"{holders[0] / module}.py came with a run. If you trust it, add --allow {module}.")
+    Imports([module], holders)
     loaded = sys.modules[module]
     if not inspect.isfunction(found := getattr(loaded, function, None)):
-        own = [key for key, each in vars(loaded).items() if inspect.isfunction(each) and each.__module__ == module]
-        raise UsageError(
-            f"{getattr(loaded, '__file__', module)} has no function '{function}'. {suggest(function, own)}"
-        )
+        place = getattr(loaded, "__file__", module)
+        raise UsageError(f"{place} has no function '{function}'. {suggest(function, _functions(loaded))}")
     return found
 
 
 def takes_run(analysis: Analysis) -> bool:
     """Whether its first argument is positional. An analysis with keywords alone needs no run."""
-    first = next(iter(inspect.signature(analysis).parameters.values()), None)
-    return first is not None and first.kind in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD)
+    return any(own.kind <= own.POSITIONAL_OR_KEYWORD for own in inspect.signature(analysis).parameters.values())
 
 
 def analyze(
     analysis: Analysis | str,
-    run: "Run | Path | str | None" = None,
+    run: Run | Path | str | None = None,
     /,
     *,
     step: int | Literal["all"] | None = None,
@@ -91,92 +85,59 @@ def analyze(
         allow: With a folder, the modules that its recipe may import.
         options: The analysis's own arguments.
     """
-    from icl_lightning.run.stored_run import load_run
-
     allow = [allow] if isinstance(allow, str) else allow
-    path = None if run is None else RunFolder(run).path if isinstance(run, str | Path) else run.path
-    function = find_analysis(analysis, path, allow) if isinstance(analysis, str) else analysis
-    name = getattr(function, "__name__", "analysis")
-    if takes_run(function) != (run is not None):
-        raise UsageError(f"The analysis '{name}' {'needs a' if run is None else 'takes no'} run.")
-    try:
-        arguments = inspect.signature(function).bind(*([] if run is None else [run]), **options)
-    except TypeError as error:
-        raise UsageError(f"The analysis '{name}': {error}.") from None
+    if isinstance(analysis, str):
+        analysis = find_analysis(analysis, RunFolder(Path(run)).path if run else None, allow)
+    name = getattr(analysis, "__name__", "analysis")
+    entries: dict[str, Any] = {"analysis": name, "options": _all_options(analysis, name, run, options), "name": name}
     if out is not None:
         RunFolder(out).require_unused()
-    if run is None and step is not None:
-        raise UsageError(f"The analysis '{name}' takes no run, and so no step.")
-    if isinstance(run, str | Path):
-        run = load_run(run, step=None if step == "all" else step, allow=allow)
-    elif run is not None and isinstance(step, int):
-        run = run.at(step)
 
-    def report_on(run: "Run | None") -> Report:
-        return _checked(function(**options) if run is None else function(run, **options), name)
-
-    report = _over_steps(report_on, run) if run and step == "all" else report_on(run)
-    if not report.rows and not report.figures:
-        return report
-    arguments.apply_defaults()
-    used = dict(list(arguments.arguments.items())[run is not None :])
-    results = record(
-        list(zip(report.labels or [{}] * len(report.rows), report.rows, strict=True)),
-        axis := report.axis or (run.task.axis if run else "x"),
-        out=out,
-        name=name if run is None else "all-steps" if step == "all" else f"step-{run.step}",
-        run=run._location if run else None,
-        figures=report.figures,
-        recipe=(report.recipe or run.recipe) if run else None,
-        counts=Rows(report.rows).counts,
-        analysis=name,
-        options=json.loads(json.dumps(used, default=str, skipkeys=True)),
-        step=step if step == "all" else run and run.step,
-    )
-    return replace(report, axis=axis, path=results.path)
+    if run is None:
+        if step is not None:
+            raise UsageError(f"The analysis '{name}' takes no run, and so no step.")
+        report = _as_report(analysis(**options))
+    else:
+        run = opened(run, None if step == "all" else step, allow)
+        report = _over_steps(analysis, run, options) if step == "all" else _as_report(analysis(run, **options))
+        report.axis = report.axis or run.task.axis
+        entries |= {"run": run._location, "recipe": report.recipe or run.recipe, "step": step or run.step}
+        entries["name"] = "all-steps" if step == "all" else f"step-{run.step}"
+    if report.rows or report.figures:
+        report.path = record(report.rows, report.axis or "x", out=out, figures=report.figures, **entries).path
+    return report
 
 
-def _over_steps(report_on: "Callable[[Run], Report]", run: "Run") -> Report:
-    """The rows of every kept step, with the step as a column, and drawn against it."""
-    from icl_lightning.report.sweep_figures import draw_settings
+def _all_options(analysis: Analysis, name: str, run: object, options: dict[str, Any]) -> dict[str, Any]:
+    """The options with their defaults, as plain data. Those that the analysis does not take are refused."""
+    if takes_run(analysis) != (run is not None):
+        raise UsageError(f"The analysis '{name}' {'needs a' if run is None else 'takes no'} run.")
+    try:
+        bound = inspect.signature(analysis).bind(*[run] * takes_run(analysis), **options)
+    except TypeError as error:
+        raise UsageError(f"The analysis '{name}': {error}.") from None
+    bound.apply_defaults()
+    return json.loads(json.dumps(dict([*bound.arguments.items()][takes_run(analysis) :]), default=str, skipkeys=True))
 
+
+def _as_report(found: Any) -> Report:
+    return found if isinstance(found, Report) else Report(list(found) if isinstance(found, Iterable) else [found])
+
+
+def _over_steps(analysis: Analysis, run: Run, options: dict[str, Any]) -> Report:
+    """The rows of every kept step, with the step as a coordinate, and drawn against it."""
     if len(steps := run.steps) < 2:
         raise UsageError(f"{run.path} keeps only step {run.step}. Train with, say, --checkpoints.keep_per_decade=3.")
-    table: list[LabelledRow] = []
+    rows = Rows()
     for step in steps:
         with blaming(f"At step {step}"):
-            if not (report := report_on(run.at(step))).rows:
+            if not (report := _as_report(analysis(run.at(step), **options))).rows:
                 raise UsageError("this analysis gives no numbers to follow over the steps.")
-        labels = report.labels or [{}] * len(report.rows)
-        table += [({"step": str(step), **own}, row) for own, row in zip(labels, report.rows, strict=True)]
+        rows += [row.at(step=str(step)) for row in report.rows]
     # A few places on the axis, such as layers, each get a curve. Of many, the last stands for all.
-    axis, has_few = report.axis or run.task.axis, len({row.x for _, row in table}) <= _MAX_CURVES
-    drawn = [
-        ({**own, axis: str(row.x)}, row._replace(x=None)) if has_few and row.x is not None else (own, row)
-        for own, row in table
-    ]
-    return Report(
-        Rows((row for _, row in table), Rows(report.rows).counts),
-        axis=axis,
-        figures=dict(draw_settings(drawn, axis, "step")),
-        printed=[f"At step {steps[-1]}, the last of {len(steps)}:", *report.rows],
-        labels=[own for own, _ in table],
-    )
-
-
-def _checked(found: object, name: str) -> Report:
-    """A report whose rows hold plain numbers, as `results.csv` needs."""
-    report = Report(Rows(found)) if isinstance(found, Iterable) else found
-    if not isinstance(report, Report) or not all(isinstance(row, Row) for row in report.rows):
-        raise UsageError(f"The analysis '{name}' must return a Report or a list of Row, but returned {found!r:.80}.")
-    rows = Rows(counts=Rows(report.rows).counts)
-    for row in report.rows:
-        try:
-            if row.x is not None and row.x != int(row.x):
-                raise ValueError
-            rows.append(Row._make([*map(str, row[:3]), None if row.x is None else int(row.x), *map(float, row[4:])]))
-        except (TypeError, ValueError, RuntimeError, OverflowError):
-            raise UsageError(f"A row needs a whole number or None as x, and one number as its value: {row}.") from None
-    if report.labels and len(report.labels) != len(rows):
-        raise UsageError(f"The analysis '{name}' gave {len(report.labels)} labels for {len(rows)} rows.")
-    return replace(report, rows=rows)
+    axis, table = report.axis or run.task.axis, rows.table()
+    if table.x.nunique() <= _MAX_CURVES:
+        table.insert(1, f"{axis} ", table.x)  # With a space, it is not the name of another column.
+        table["x"] = None
+    printed: list[str | Row] = [f"At step {steps[-1]}, the last of {len(steps)}:", *report.rows]
+    return Report(rows, axis=axis, figures=dict(against_settings(table, axis, "step")), printed=printed)

@@ -263,10 +263,9 @@ def _finish(recipe: Recipe, task: Task, trainer: Trainer, folder: RunFolder) -> 
     folder.record_log_sizes()
     spare = recipe.model(task.spec)
     load_weights(spare, checkpoint)
-    folder.record_counts(rows)
     folder.update_record(behaviour=behaviour(recipe, task, spare))
     folder.update_record(step=step, **training_record(spare.to(device), task, checkpoint))
-    save_results([({}, row) for row in rows], task.axis, folder)
+    save_results(rows, task.axis, folder)
     reason = f"A callback ended training at step {step}." if step < recipe.max_steps else ""
     folder.update_record(status="finished", reason=reason)
 

@@ -183,11 +183,10 @@ class RunFolder:
         return self.kept_checkpoint(steps[-1]) if (steps := self.kept_steps()) else None
 
     def rows(self) -> Rows:
-        counts = {name: Count(**count) for name, count in self.read_record().get("counts", {}).items()}
-        return Rows((row for _, row in read_results(self.results)), counts)
+        return Rows(read_results(self.results), self.counts())
 
-    def record_counts(self, rows: Rows) -> None:
-        self.update_record(counts={name: count._asdict() for name, count in rows.counts.items()})
+    def counts(self) -> dict[str, Count]:
+        return {name: Count(**count) for name, count in self.read_record().get("counts", {}).items()}
 
     def read_record(self) -> dict[str, Any]:
         """The figures' axis, the status, and how each stretch of training ran, in today's format."""
@@ -198,6 +197,9 @@ class RunFolder:
             raise
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise UsageError(f"{self.record} is missing, damaged, or not written by icl.") from error
+
+    def axis(self) -> str:
+        return str(self.read_record().get("axis"))
 
     def trained_to(self) -> int | None:
         """Where on the axis the training range ends, if the record says."""

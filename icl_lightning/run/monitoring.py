@@ -18,10 +18,10 @@ from icl_lightning.config.read import flatten
 from icl_lightning.core.contracts import Predictor
 from icl_lightning.core.evaluation import evaluate, headlines
 from icl_lightning.core.logged_module import catch_up_averages, is_logging_step, log_at_step
-from icl_lightning.core.rows import MODEL, Row
+from icl_lightning.core.rows import MODEL, Row, Rows
 from icl_lightning.core.task import Split, Task
 from icl_lightning.errors import UsageError, root_cause
-from icl_lightning.report.figures import curves, draw, missing_glyphs_ignored
+from icl_lightning.report.figures import draw_table, missing_glyphs_ignored
 from icl_lightning.run.folder import RunFolder
 from icl_lightning.run.recipe import CheckpointSchedule, Recipe
 from icl_lightning.run.trainer import callbacks_of
@@ -131,8 +131,8 @@ class Plotter(Callback):
         self.solver_rows = self.solver_rows or _validate(self.task.for_model(pl_module), self.solvers, "validation")
         rows = pl_module.validation_rows + self.solver_rows
         for metric in dict.fromkeys(row.metric for row in pl_module.validation_rows):
-            lines = curves([({}, row) for row in rows if row.metric == metric])
-            figure = draw(lines, self.task.axis, metric, f"step {step}")
+            table = Rows(row._replace(evaluation=f"step {step}") for row in rows if row.metric == metric).table()
+            figure = draw_table(table, self.task.axis)
             with missing_glyphs_ignored():
                 for board in boards:
                     board.experiment.add_figure(f"curves/{metric}", figure, step, close=False)
@@ -140,6 +140,11 @@ class Plotter(Callback):
 
 def _validate(task: Task, predictors: Mapping[str, Predictor], name: str, split: Split = "validation") -> list[Row]:
     return evaluate(task, predictors, examples=task.validation_examples, name=name, split=split)
+
+
+def tracked_split(evaluation: Mapping[str, Any]) -> Split:
+    """Tracking never looks at the test examples."""
+    return "pool" if evaluation["split"] == "pool" else "validation"
 
 
 class Tracker(Callback):
@@ -161,10 +166,9 @@ class Tracker(Callback):
             return
         self.done = trainer.global_step
         for name, (task, evaluation) in self.tracked.items():
-            split: Split = "pool" if evaluation["split"] == "pool" else "validation"
             # Every rank scores every example, since a sharded model needs all ranks in each pass.
             with _as_evaluated(trainer, pl_module, self.rules.get(name)):
-                rows = _validate(task, {MODEL: pl_module}, f"tracked/{name}", split)
+                rows = _validate(task, {MODEL: pl_module}, f"tracked/{name}", tracked_split(evaluation))
             log_at_step(trainer, headlines(row for row in rows if row.metric in evaluation["track"]))
 
 

@@ -3,20 +3,14 @@
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from icl_lightning.config.read import flatten
 from icl_lightning.core.checkpoints import load_weights, read_checkpoint
 from icl_lightning.core.model import Model
 from icl_lightning.errors import UsageError
+from icl_lightning.run.changes import changed_settings, changes_experiment
 from icl_lightning.run.evaluations import check_spec
 from icl_lightning.run.folder import RunFolder
 from icl_lightning.run.recipe import Recipe
 from icl_lightning.run.stored_run import final_step
-
-# These say where and how long a run trains, not what it is. A key stands for all that start with it.
-_RUNTIME_KEYS = ("trainer.", "checkpoints.", "compile", "description", "cost", "expect")
-_CLIPPING_KEYS = "trainer.gradient_clip"
-# These change the experiment, but the weights can follow them.
-_ADJUSTABLE_KEYS = ("data.", "model.optimizer.", "model.schedule", "evaluate.", _CLIPPING_KEYS)
 
 
 class Plan(NamedTuple):
@@ -43,9 +37,8 @@ def plan_run(
 
 def _plan_resume(folder: RunFolder, recipe: Recipe, model: Model, whole_recipe: bool) -> Plan:
     stored = recipe.reread(folder.recipe, folder.copies())
-    changed = check_changes(folder, stored, recipe, whole_recipe)
-    check_spec((trained_on := stored.task()).spec, model.spec, "The task")
-    recipe.task().check_held_out(trained_on)
+    changed = list(filter(changes_experiment, changed_settings(folder, stored, recipe, whole_recipe)))
+    check_spec(stored.task().spec, model.spec, "The task")
     if (latest := folder.latest_checkpoint()) is None:
         if folder.results.exists():
             raise UsageError(f"{folder.path} has results but no checkpoint. To train it again, move results.csv away.")
@@ -65,26 +58,6 @@ def _plan_resume(folder: RunFolder, recipe: Recipe, model: Model, whole_recipe: 
         advice = "Use icl eval, or raise trainer.max_steps."
         raise UsageError(f"{folder.path} has finished training, so {changed[0]} cannot change. {advice}")
     return Plan("finished" if finished else "resume", latest, step, trains)
-
-
-def check_changes(folder: RunFolder, stored: Recipe, recipe: Recipe, repeats_recipe: bool) -> list[str]:
-    """The keys in which `recipe` changes the stored experiment, if it may.
-
-    With `repeats_recipe`, the user gave a whole recipe, as a requeued job does: it must be the same experiment.
-    """
-    before, after = flatten(stored.data), flatten(recipe.data)
-    changed = [
-        key
-        for key in {**before, **after}
-        if before.get(key) != after.get(key) and (key.startswith(_CLIPPING_KEYS) or not key.startswith(_RUNTIME_KEYS))
-    ]
-    for key in changed:
-        change = f"{key} is {before.get(key)} there, and {after.get(key)} here"
-        if repeats_recipe:
-            raise UsageError(f"{folder.path} holds another experiment: {change}. Choose another folder.")
-        if not key.startswith(_ADJUSTABLE_KEYS):
-            raise UsageError(f"{folder.path} cannot continue with this change: {change}. Start a new run.")
-    return changed
 
 
 def is_false_start(folder: RunFolder) -> bool:

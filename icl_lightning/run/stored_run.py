@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import pandas as pd
 import torch
 from einops import rearrange
+from matplotlib.figure import Figure
 from torch import Tensor
 
 from icl_lightning.config.allow import Allow
@@ -17,20 +19,19 @@ from icl_lightning.core.checkpoints import Checkpoint, as_checkpoint, load_weigh
 from icl_lightning.core.dataset import DatasetTask
 from icl_lightning.core.evaluation import answer
 from icl_lightning.core.model import Model
-from icl_lightning.core.rows import MODEL, Row, Rows
+from icl_lightning.core.rows import MODEL, Count, Row, Rows
 from icl_lightning.core.task import Task
 from icl_lightning.errors import UsageError, suggest
 from icl_lightning.files import write_atomically
+from icl_lightning.report.panels import UsersAxes
 from icl_lightning.report.results_file import csv_line
 from icl_lightning.run.evaluations import Setup, default_device, dry_run, score, setups
 from icl_lightning.run.folder import RunFolder, Scalar
+from icl_lightning.run.monitoring import tracked_split
 from icl_lightning.run.pretrained import PREFIX, pretrained_name
 from icl_lightning.run.provenance import check_behaviour
 from icl_lightning.run.recipe import Recipe, load_recipe
 from icl_lightning.run.results import Results, Verdict, html_table, judge, record
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -80,12 +81,22 @@ class Run:
         """Every scalar in TensorBoard, as (name, step, value)."""
         return self._folder.scalars()
 
-    def tracked(self) -> list[Row]:
+    def tracked(self) -> Rows:
         """The metrics that the recipe's evaluations `track`, so far, with the step as x."""
-        points = [(each.name.split("/", 2), each) for each in self.curves() if each.name.startswith("tracked/")]
+        points: list[Any] = [
+            (*name.split("/", 2), step, value) for name, step, value in self.curves() if name.startswith("tracked/")
+        ]
         if not points:
             raise UsageError(f"{self.path} has tracked nothing. Train with, say, --evaluate.standard.track=[accuracy].")
-        return [Row(name, MODEL, metric, each.step, *[each.value] * 3) for (_, name, metric), each in points]
+        counts = {}
+        for name, evaluation in self._recipe.evaluations.items():
+            if evaluation["track"]:
+                task, split = self.build_task(evaluation["data"]), tracked_split(evaluation)
+                examples = sum(task.held_out_counts(min(task.validation_examples, task.available(split))))
+                counts[name] = Count(examples, task.left_out(split))
+        return Rows(
+            (Row(name, MODEL, metric, step, value, value, value) for _, name, metric, step, value in points), counts
+        )
 
     def build_task(self, *changes: Overrides) -> Task:
         """The task with changes to its arguments, such as `{"points": 21}` or one of its `shifts`."""
@@ -127,11 +138,18 @@ class Run:
     def _checkpoint(self, step: int) -> Checkpoint:
         return {"trained_on": self.model.trained_on, **read_step(self._folder, step)}
 
-    def plot(self, metric: str | None = None, evaluation: str | None = None) -> "Figure":
-        """A figure of a metric, by default the first, with a panel for each evaluation unless one is named."""
+    def plot(self, metric: str | None = None, evaluation: str | None = None, *, ax: UsersAxes = None) -> Figure:
+        """A figure of a metric, by default the first, with a panel for each evaluation unless one is named.
+
+        `ax` is your own axes to draw in, one for each panel.
+        """
         if not self.results:
             raise UsageError(f"{self.path} has no results for step {self.step}. Use run.evaluate().plot().")
-        return Results(self._folder.path, self.results, [{} for _ in self.results]).plot(metric, evaluation)
+        return Results(self._folder.path, self.results).plot(metric, evaluation, ax=ax)
+
+    def table(self) -> pd.DataFrame:
+        """`results` as a pandas table."""
+        return self.results.table()
 
     def __fspath__(self) -> str:
         return str(self._folder.path)
@@ -141,7 +159,7 @@ class Run:
         return f"Run('{place}', {type(self.model).__name__} on {type(self.task).__name__}, step {self.step})"
 
     def _repr_html_(self) -> str:
-        return html_table(repr(self), [({}, row) for row in self.results])
+        return html_table(repr(self), self.table())
 
 
 def load_run(
@@ -224,10 +242,11 @@ def evaluate_run(
     allow: Allow = (),
 ) -> Results:
     """Evaluate a run again, at its latest checkpoint or at a kept `step`. Its own results stay as they are."""
-    return _opened(run, step, allow).evaluate(overrides, out=out)
+    return opened(run, step, allow).evaluate(overrides, out=out)
 
 
-def _opened(run: Run | Path | str, step: int | None, allow: Allow) -> Run:
+def opened(run: Run | Path | str, step: int | None, allow: Allow) -> Run:
+    """A run or its folder, as a run at the step."""
     if not isinstance(run, Run):
         return load_run(run, step=step, allow=allow)
     return run if step is None else run.at(step)
@@ -251,7 +270,7 @@ def export_predictions(
     allow: Allow = (),
 ) -> Iterator[str]:
     """Each predictor's answer at each scored position as lines of CSV. With `out`, they go to that new file instead."""
-    run = _opened(run, step, allow)
+    run = opened(run, step, allow)
     setup = run.setup(evaluation)
     setup.model.to(default_device(run._recipe))
     return _deliver(_prediction_lines(setup), out)

@@ -18,12 +18,13 @@ def table(text):
 def test_help_and_listing_do_not_import_torch(arguments):
     output = python("-X", "importtime", "-m", "icl_lightning.cli", *arguments)
     imported = {line.rpartition("|")[2].strip() for line in output.splitlines() if line.startswith("import time")}
-    assert "typer" in imported and not imported & {"torch", "lightning", "numpy", "matplotlib"}
+    assert "typer" in imported and not imported & {"torch", "lightning", "numpy", "matplotlib", "pandas"}
 
 
 def test_a_run_prints_its_claims_and_its_stored_recipe_repeats_it(icl, tiny_run):
     result = icl("fit", "--recipe", tiny_run / "recipe.yaml", "--out=my run")
     assert "at most 100" in result.out and "least_squares" in result.out and "12/12" in result.err
+    assert "The results of standard are over 40 examples.\n" in result.out
     assert "tensorboard --logdir 'my run/tensorboard'" in result.out
     assert Path("my run/results.csv").read_text().startswith("evaluation,predictor,metric,x,value,low,high\n")
     assert_same_weights("my run", tiny_run)

@@ -174,7 +174,7 @@ def test_a_learned_rules_loops_reach_the_results_tensorboard_and_the_analysis(ic
     logged = {line.partition(",")[0] for line in icl("export", "curves", "run").out.splitlines()}
     assert {"validation/loops", "tracked/standard/loops"} <= logged
     assert "own rule (LearnedHalting)" in icl("analyze", "loops", "run", "--out=loops").out
-    found = {row.predictor: row.value for _, row in read_results(Path("loops/results.csv")) if row.metric == "stop"}
+    found = {row.predictor: row.value for row in read_results(Path("loops/results.csv")) if row.metric == "stop"}
     assert (found["own_rule"], found["oracle"]) == pytest.approx((expected, 3))
 
 

@@ -14,6 +14,7 @@ from helpers import ROOT
 
 from icl_lightning import Means, Report, Row, UsageError, analyze, load_run
 from icl_lightning.report.results_file import read_results
+from icl_lightning.run.analyze import shipped_analyses
 from icl_lightning.run.folder import RunFolder
 
 MINE = '''
@@ -43,7 +44,7 @@ def run(tiny_run, monkeypatch):
 
 
 def values(folder):
-    return {row[:4]: row.value for _, row in read_results(Path(folder, "results.csv"))}
+    return {row[:4]: row.value for row in read_results(Path(folder, "results.csv"))}
 
 
 def test_the_manuals_analysis_gets_a_folder_a_table_and_a_figure(icl, run):
@@ -137,6 +138,19 @@ def test_our_analyses_are_listed_without_importing_torch():
     code = "import sys; from icl_lightning.cli.main import app; app(['analyze', '--help'], standalone_mode=False)"
     shown = subprocess.check_output([sys.executable, "-c", f"{code}; print('torch' in sys.modules)"], text=True)
     assert "Every head's attention map" in shown and " eagle " in shown and shown.endswith("False\n")
+
+
+def test_results_of_an_analysis_that_named_its_places_in_words_still_plot(icl):
+    Path("old").mkdir()
+    Path("old/run.json").write_text('{"format": 2, "axis": "loop", "analysis": "loops"}')
+    rows = ["at 6,model,doubt,1,0.5,nan,nan", "at 6,model,doubt,2,0.1,nan,nan", "copy,head 0.1,effect,,0.9,0.8,1.0"]
+    Path("old/results.csv").write_text("\n".join([",".join(Row._fields), *rows]))
+    icl("plot", "old")
+    assert {path.name for path in Path("old/figures").glob("*.png")} == {"at_6-doubt.png", "copy-effect.png"}
+
+
+def test_the_help_lists_exactly_the_analyses_that_there_are(icl):
+    assert set(re.findall(r"(?m)^    (\w+)  ", icl("analyze", "--help").out)) == set(shipped_analyses())
 
 
 def test_the_toolboxes_can_be_imported_first():

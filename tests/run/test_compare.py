@@ -3,9 +3,12 @@ import json
 import math
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from helpers import Echo, assert_same_weights, snapshot
+from matplotlib.figure import Figure
 
 import icl_lightning
 from icl_lightning import FunctionTask, ParityTask, Row
@@ -14,7 +17,7 @@ from icl_lightning.report.figures import save_figure
 from icl_lightning.report.summary import Summary
 from icl_lightning.report.summary_rows import Outcome, summarize
 from icl_lightning.run.recipe import load_recipe
-from icl_lightning.run.sweeps.compare import _validation_rank, chance
+from icl_lightning.run.sweeps.compare import Chance, at_best_rates
 
 MINE = """
 import torch
@@ -76,18 +79,21 @@ def test_the_learning_rate_is_chosen_on_validation():
     best = min(
         (name for name in records if "flops" in records[name]), key=lambda name: records[name]["validation_loss"]
     )
-    assert f"lr={card.rows[0].settings['lr']}," in best
+    assert f"lr={card.rows[0].lr}," in best
     assert card.rows[0].status == "ok" and len(card.failed) == 1
 
 
 def test_a_rate_at_which_a_seed_diverges_loses_to_one_at_which_none_does():
-    def runs(*losses):
+    def runs(rate, *losses):
+        labels = {"variant": "a", "lr": rate}
         return [
-            Outcome({}, "ok", (), {"validation_loss": each}) if each else Outcome({}, "diverged") for each in losses
+            Outcome(labels, "ok", (), {"validation_loss": loss}) if loss else Outcome(labels, "diverged")
+            for loss in losses
         ]
 
-    rates = [runs(None, None), runs(0.1, None), runs(0.5, 0.9), runs(0.6, 0.7)]
-    assert sorted(rates, key=_validation_rank) == rates[::-1]
+    rates = [runs("1", None, None), runs("2", 0.1, None), runs("3", 0.5, 0.9), runs("4", 0.6, 0.7)]
+    for count, best in enumerate(rates, start=1):
+        assert at_best_rates([run for rate in rates[:count] for run in rate]) == best
 
 
 @pytest.mark.parametrize(
@@ -129,8 +135,32 @@ def test_a_users_own_summary_is_not_overwritten(icl):
     ],
 )
 def test_chance_is_what_a_blind_guess_scores(task, expected):
-    values = [row.value for row in chance(task, 2560, "standard")]
+    values = [row.value for row in icl_lightning.evaluate(task, {"chance": Chance(task, 2560)}, examples=2560)]
     assert sum(values) / len(values) == pytest.approx(expected, abs=0.04)
+
+
+@pytest.mark.parametrize("format", ["full_output", "next_token"])
+def test_chance_learns_what_a_position_always_holds(format):
+    """A copy ends in a token that does not depend on the input, so chance is right on half of the copies of one bit."""
+    task = icl_lightning.CopyTask(test_lengths=[1, 2], format=format)
+    rows = icl_lightning.evaluate(task, {"chance": Chance(task, 512)}, examples=512)
+    assert [row.value for row in rows if row.metric == "exact_match"] == pytest.approx([1 / 2, 1 / 4], abs=0.06)
+
+
+def test_on_a_file_chance_and_the_variants_are_scored_on_the_same_unseen_rows(icl):
+    inputs = np.arange(200).reshape(200, 1) // [100, 10, 1] % 10
+    np.savez("train.npz", inputs=inputs[:100], targets=np.arange(100) % 2)
+    np.savez("test.npz", inputs=inputs[::2], targets=np.arange(100) % 4 == 0)
+    Path("own.yaml").write_text(
+        "data: {class_path: DatasetTask, init_args: {path: train.npz}}\ntrainer: {max_steps: 1}\n"
+        "model: {class_path: Transformer, init_args: {layers: 1, tokens: plain}}\n"
+        "evaluate: {standard: null, other: {data: {path: test.npz}}}"
+    )
+    trained = icl_lightning.DatasetTask(path="train.npz").rows["train"]
+    seen = int((trained % 2 == 0).sum())
+    printed = icl("compare", "softmax", "--recipe=own.yaml", "--out=card", "--data.tokens=10").out
+    assert [(row["examples"], row["left_out"]) for row in summary().values()] == [(str(100 - seen), str(seen))] * 2
+    assert f"own (other) are over {100 - seen} examples. Another {seen} were left out" in printed
 
 
 def card_of(values, metric="error", higher_is_better=False):
@@ -142,8 +172,8 @@ def card_of(values, metric="error", higher_is_better=False):
         return Outcome({"variant": name, "seed": str(seed)}, "ok", rows, {"parameters": 10, "seconds": seed})
 
     outcomes = [outcome(name, *each) for name, own in values.items() for each in enumerate(own)]
-    rows = summarize("r", "examples", outcomes, [], [Row("standard", "chance", metric, 3, 0.5)])
-    return Summary(Path(), [row._replace(higher_is_better=higher_is_better) for row in rows])
+    table = summarize(outcomes, [], [Row("standard", "chance", metric, 3, 0.5)])
+    return Summary(Path(), table.assign(recipe="r", axis="examples", higher_is_better=higher_is_better))
 
 
 @pytest.mark.parametrize(
@@ -158,9 +188,22 @@ def test_the_figure_marks_chance_and_the_best_solver(metric, higher, best, label
     card = card_of({"fine": [0.3, 0.4, 0.8], "wild": [0.3, math.inf]}, metric, higher)
     assert card.rows[0][3:10] == (pytest.approx(0.5), 0.3, 0.8, 3, 10, None, 1)
     (panel,) = card.plot().axes
-    assert [list(line.get_xdata()) for line in panel.lines] == [[0.3, 0.8], [0.5], *([x, x] for x in [*best, 0.5])]
+    bars, dots = panel.collections
+    assert bars.get_segments()[0].tolist() == [[0.3, 0], [0.8, 0]]
+    assert dots.get_offsets().compressed().tolist() == pytest.approx([0.5, 0])
+    assert [list(line.get_xdata()) for line in panel.lines] == [[x, x] for x in [*best, 0.5]]
     assert panel.get_xlabel() == label
     assert [text.get_text() for text in panel.texts] == ["diverged: 1 of 2"]
+
+
+def test_a_card_goes_into_the_users_own_axes_and_is_a_table():
+    card, figure = card_of({"one": [0.3, 0.5], "two": [0.1, 0.2]}), Figure(figsize=(2, 2))
+    assert card.plot(ax=figure.subplots()) is figure and figure.get_size_inches().tolist() == [2, 2]
+    assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == ["one", "two"]
+    card.save()
+    pd.testing.assert_frame_equal(
+        card.table().dropna(axis=1), pd.read_csv("summary.csv").dropna(axis=1), check_dtype=False
+    )
 
 
 def test_a_variants_name_stays_text():
@@ -179,8 +222,7 @@ def test_a_sweeps_solver_has_a_row_for_each_task_that_it_meets():
         )
         for dims, xs in [("2", [1, 4]), ("3", [1, 6])]
     ]
-    rows = summarize("r", "examples", outcomes, [])
-    assert [(row.variant, row.x, row.mean) for row in rows] == [
+    assert [(row.variant, row.x, row.mean) for row in summarize(outcomes, []).itertuples()] == [
         ("dims = 2", 4, 4),
         ("s", 4, 4),
         ("dims = 3", 6, 6),
@@ -214,7 +256,7 @@ def test_the_suite_shows_recall_outgrowing_a_state_and_linear_attention_divergin
 
 def test_plot_takes_labels(icl, tiny_run, monkeypatch):
     drawn = []
-    monkeypatch.setattr("icl_lightning.report.figures.save_figure", lambda figure, *_: drawn.append(figure))
+    monkeypatch.setattr("icl_lightning.run.results.save_figure", lambda figure, *_: drawn.append(figure))
     icl("plot", tiny_run, tiny_run, "--label=ours", "--label=theirs", "--out=both")
     assert [text.get_text() for text in drawn[0].legends[0].texts][:3] == ["ours", "theirs", "least squares"]
     assert "one label for each" in icl("plot", tiny_run, tiny_run, "--label=ours", status=2).err

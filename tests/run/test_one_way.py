@@ -90,8 +90,8 @@ def lens(run, truth):
 
 
 def loops(run, truth):
-    rows = analyze("loops", run, loops=3).rows
-    assert [row.value for row in rows if (row.metric, row.x) == ("share", 2)] == [truth[3], truth[4]]
+    after_two = analyze("loops", run, loops=3).table().query("metric == 'share' and loop == 2")
+    assert dict(zip(after_two.x, after_two.value, strict=True)) == truth
 
 
 def trace(run, truth):
@@ -107,7 +107,8 @@ def induction(run, truth):
 
 def phases(run, truth):
     validated = by_length(evaluate(run.task, {"model": run.model}, examples=64, split="validation"))
-    assert analyze("phases", run).rows[-1].value == approx(validated[4])
+    last = analyze("phases", run).rows[-1]
+    assert last.value == approx(validated[4]) and last.over == (64, 0)
 
 
 CHECKS = {check.__name__: check for check in (lens, loops, trace, induction, phases)}
@@ -120,6 +121,22 @@ def test_every_analysis(run, truth, name, icl):
             analyze(name, run, **{"table": {"file": "table.csv"}, "trace": {"query": "011"}}.get(name, {}))
     elif name not in OF_NO_WHOLE_MODEL:
         CHECKS[name](run, truth)
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "options"),
+    [
+        *((name, "induction/recall", {"examples": 9}) for name in ("probe", "lens", "paths", "induction")),
+        *((name, "regression/linear", {"examples": 9}) for name in ("gradient", "algorithm")),
+        ("copying", "algebra/copying", {"examples": 9}),
+        ("closure", "algebra/copying", {"examples": 9, "steps": 1}),
+        ("loops", "puzzles/sudoku", {"examples": 9, "loops": 2}),
+        ("extract", "completion/centralized", {"examples": 9}),
+    ],
+)
+def test_an_analysis_says_how_many_examples_it_is_over(name, recipe, options):
+    report = shipped_analyses()[name](icl_lightning.load_run(f"pretrained:{recipe}"), **options)
+    assert report.table().examples.unique().tolist() == [9]
 
 
 def test_the_tools_see_the_model_that_evaluation_sees(run):

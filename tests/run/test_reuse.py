@@ -45,7 +45,7 @@ def started(icl, monkeypatch):
                 yield job, 1
 
     monkeypatch.setattr("icl_lightning.run.sweeps.sweep.run_jobs", run_here)
-    monkeypatch.setattr("icl_lightning.report.figures.save_figures", lambda *_: [])  # Slower than these runs.
+    monkeypatch.setattr("icl_lightning.run.results.usual_figures", lambda *_: [])  # Slower than these runs.
     return names
 
 
@@ -130,8 +130,8 @@ def test_a_member_that_was_extended_by_hand_is_not_reused(started):
     reproduce("tiny.yaml", SHORT, out="runs")
     reproduce("tiny.yaml", SHORT | {"trainer.max_steps": 4}, out="runs")
     one_seed(SHORT | {"trainer.max_steps": 4})
-    assert_same_weights(FIRST, "runs/tiny")
-    assert Path("runs/superseded/tiny/results.csv").exists() and len(started) == 4
+    assert_same_weights(FIRST, "runs/tiny/members/seed=0")
+    assert Path("runs/tiny/superseded/seed=0/results.csv").exists() and len(started) == 4
 
 
 def test_a_machine_that_would_choose_another_precision_is_refused(started):

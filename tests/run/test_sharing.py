@@ -151,7 +151,7 @@ def test_a_link_to_a_file_is_replaced_or_refused_and_never_followed(icl, tiny_ru
             ("sweep --recipe=tiny.yaml --grid=seed=0", name)
             for name in ("members", "members/seed=0/log.txt", "figures")
         ),
-        *(("reproduce tiny.yaml --seeds=2", name) for name in ("tiny", "tiny-seed-1/log.txt")),
+        *(("reproduce tiny.yaml --seeds=2", name) for name in ("tiny", "tiny/members/seed=1/log.txt")),
     ],
 )
 def test_a_folder_of_many_runs_writes_through_no_link_either(icl, command, name):

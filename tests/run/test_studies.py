@@ -10,7 +10,8 @@ from helpers import assert_same_weights, python
 
 import icl_lightning
 from icl_lightning import Row, UsageError
-from icl_lightning.report.sweep_figures import draw_settings, fitting_figures
+from icl_lightning.core.rows import Rows
+from icl_lightning.report.views import against_settings, usual_figures
 from icl_lightning.run import worker
 
 MOODY = """\
@@ -60,14 +61,14 @@ assert count() <= before
 
 def table(firsts, seconds=(1,), seeds=(0, 1)):
     """The model's error is `first x second + seed` at the last place, and the solver's is `first`."""
-    return [
-        ({"data.first": str(a), "model.second": str(b), "seed": str(seed)}, Row("standard", name, "error", x, value))
+    return Rows(
+        Row("standard", name, "error", x, value).at(**{"data.first": str(a), "model.second": str(b), "seed": str(seed)})
         for index, a in enumerate(firsts, start=1)
         for b in seconds
         for seed in seeds
         for name, last in (("model", index * b + seed), ("solver", index))
         for x, value in ((0, 7.0), (5, last))
-    ]
+    ).table()
 
 
 @pytest.mark.parametrize(
@@ -75,7 +76,7 @@ def table(firsts, seconds=(1,), seeds=(0, 1)):
     [((1, 2, 3), "linear"), ((2, 8, 32), "log"), ((1e-4, 1e-3, 0.01), "log"), ((0, 1, 10, 100), "symlog")],
 )
 def test_one_key_gives_curves_with_the_spread_over_seeds_and_the_solver(values, scale):
-    ((name, figure),) = fitting_figures(table(values), "k")
+    _, (name, figure) = usual_figures(table(values), "k", None)
     panel, ranks = figure.axes[0], np.arange(1, len(values) + 1)
     assert (name, panel.get_xscale()) == ("standard-error-by-first", scale)
     model, solver = panel.lines
@@ -85,13 +86,13 @@ def test_one_key_gives_curves_with_the_spread_over_seeds_and_the_solver(values, 
 
 
 def test_values_that_are_no_numbers_are_named_and_stay_text():
-    ((_, figure),) = draw_settings(table(["null", "$a$", 3]), "k", "first", at=0)
+    ((_, figure),) = against_settings(table(["null", "$a$", 3]), "k", "first", at=0)
     assert [each.get_text() for each in figure.axes[0].get_xticklabels()] == ["3", "null", r"\$a\$"]
     assert figure.axes[0].lines[0].get_ydata().tolist() == [7, 7, 7]
 
 
 def test_two_keys_give_heat_maps_on_one_scale():
-    ((name, figure),) = fitting_figures(table([4, 32, 256], [2, 1])[4:], "k")  # Without one member.
+    _, (name, figure) = usual_figures(table([4, 32, 256], [2, 1])[4:], "k", None)  # Without one member.
     model, solver = (panel.images[0] for panel in figure.axes[:2])
     assert name == "standard-error-by-first-second" and model.norm is solver.norm
     assert model.get_array().tolist() == [[1.5, 2.5, 3.5], [3, 4.5, 6.5]]
@@ -116,5 +117,9 @@ def test_a_sweeps_folder_is_drawn_and_opened(icl):
     assert [len(run.model.backbone.blocks) for _, run in runs] == [int(each["model.layers"]) for each, _ in runs]
     assert len(runs) == 4 and sweep.rows == [row for _, run in runs for row in run.results]
     assert sweep.plot(x="layers", y="lr").axes[0].images[0].get_array()[0, 0] == runs[0][1].results[6].value
+    last = sweep.table().query("predictor == 'model' and x == 6")
+    assert last[["model.layers", "model.optimizer.lr", "value", "examples"]].values.tolist() == [
+        [int(own["model.layers"]), float(own["model.optimizer.lr"]), run.results[6].value, 40] for own, run in runs
+    ]
     with pytest.raises(UsageError, match="not the folder of a sweep"):
         icl_lightning.load_sweep(runs[0][1].path)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import assert_same_weights, finish, how_it_ran, snapshot, start, wait_for
 
-from icl_lightning import RunFailed, load_run, sweep
+from icl_lightning import RunFailed, load_sweep, sweep
 from icl_lightning.run.processes import share_machine
 from icl_lightning.run.sweeps.grids import as_labels, combinations, folder_name, parse_grid
 
@@ -148,7 +148,7 @@ def test_a_sweep_over_devices_gives_each_member_its_own_gpus(monkeypatch):
 
     visible = {}
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
-    monkeypatch.setattr("icl_lightning.run.sweeps.sweep.build_trainer", trainer_on_gpus)
+    monkeypatch.setattr("icl_lightning.run.sweeps.member.build_trainer", trainer_on_gpus)
     monkeypatch.setattr("icl_lightning.run.sweeps.sweep.run_jobs", note_gpus)
     with pytest.raises(RunFailed):  # No member really runs.
         sweep("tiny.yaml", {"trainer.devices": [1, 2], "seed": [0, 1]})
@@ -167,7 +167,7 @@ def test_reproduce_fails_if_a_claim_misses(icl):
 def test_reproduce_counts_the_seeds_that_meet_each_bound(icl):
     short = ["--trainer.max_steps=2", "--seed=3"]
     icl("reproduce", "tiny.yaml", "--seeds=2", "--jobs=1", "--out=runs", *short)
-    runs = [load_run(f"runs/{name}") for name in ("tiny", "tiny-seed-4")]
+    runs = [run for _, run in load_sweep("runs/tiny").runs()]
     errors = [run.results[6].value for run in runs]
     assert [run.recipe["seed"] for run in runs] == [3, 4]
     bounds = [{"metric": "error", "x": 6, "at_most": bound} for bound in (100, sum(errors) / 2, 0)]

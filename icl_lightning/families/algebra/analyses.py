@@ -80,9 +80,15 @@ def coverage(run: icl.Run, *, facts: int = 200, mix: float = 0.5, examples: int 
                 add(distribution, "model", right, k)
                 for place, name in (*enumerate(MECHANISMS), (UNKNOWN, "none")):
                     means.add(distribution, name, "model_accuracy", right[credited[part] == place])
-    rows = means.rows()
+    rows = icl.Rows(means.rows(), icl.Count(examples * facts))
+    for row in rows:
+        if row.predictor == "model" or row.metric == "model_accuracy":
+            row.over = icl.Count(shown * facts)
+    note = f"The model sees one in {_MODELS_SHARE} of the sequences, so its results are over the smaller number below."
     figure = icl.figures.draw_rows([row for row in binned.rows() if row.evaluation != "any_commute"], "facts", 2)
-    return icl.Report(rows, axis="facts", figures={"coverage": figure}, printed=[row for row in rows if row.x is None])
+    return icl.Report(
+        rows, axis="facts", figures={"coverage": figure}, printed=[note, *(row for row in rows if row.x is None)]
+    )
 
 
 def _pairs(
@@ -116,7 +122,7 @@ def copying(run: icl.Run, *, examples: int = 200) -> icl.Report:
         scores = [icl.indirect_effects(model, *pair) for pair in _pairs(task, name, "validation", examples)]
         best = _add_head_scores(means, name, "head_effect", scores)
         _test_best_heads(model, task, name, name, best, examples, means)
-    rows = means.rows()
+    rows = icl.Rows(means.rows(), icl.Count(examples))
     return icl.Report(rows, axis="heads", figures={"copying": icl.figures.draw_rows(rows, "heads exchanged")})
 
 
@@ -128,8 +134,9 @@ def _add_head_scores(means: icl.Means, evaluation: str, metric: str, scores: Seq
     """Add a row for each head, and return their means."""
     joined = {name: torch.cat([each[name] for each in scores]) for name in scores[0]}
     for name, values in joined.items():
+        layer = name.removesuffix(".heads")
         for head, column in enumerate(values.T):
-            means.add(evaluation, f"head {name.removesuffix('heads')}{head}", metric, column, proportion=False)
+            means.add(evaluation, f"head {layer}.{head}", metric, column, proportion=False, layer=layer, head=head)
     return {name: values.mean(dim=0) for name, values in joined.items()}
 
 
@@ -180,18 +187,21 @@ def identity(run: icl.Run, *, examples: int = 200) -> icl.Report:
     for role, scores in (("boosting", boosts), ("suppression", suppressions)):
         best = _add_head_scores(means, role, "head_logit", scores)
         _test_best_heads(model, task, "identity", role, best, examples, means)
-    _plant_identities(model, _variant(task, distribution="holdout"), examples, means)
-    rows = [row for row in means.rows() if row.metric != "indirect_effect"]  # Neither role gives an answer alone.
+    planted = _plant_identities(model, _variant(task, distribution="holdout"), examples, means)
+    counts = {"boosting": icl.Count(examples), "suppression": icl.Count(examples), "planted": icl.Count(planted)}
+    # Neither role gives an answer alone, so neither has an indirect effect.
+    rows = icl.Rows((row for row in means.rows() if row.metric != "indirect_effect"), counts)
     figure = icl.figures.draw_rows(rows, "heads exchanged, or false facts", columns=2)
     return icl.Report(rows, axis="number", figures={"identity": figure})
 
 
-def _plant_identities(model: nn.Module, task: AlgebraTask, examples: int, means: icl.Means) -> None:
+def _plant_identities(model: nn.Module, task: AlgebraTask, examples: int, means: icl.Means) -> int:
     """Overwrite facts with `a y = a`, and count the answers x to `x y`. The control plants `a w = a` for another w.
 
     Any true fact about the same two symbols is overwritten too, so that no cell has two answers.
+    Returns the number of sequences that could be used.
     """
-    rng = icl.generator(task.eval_seed, _CONTROL_KEY)
+    rng, used = icl.generator(task.eval_seed, _CONTROL_KEY), 0
     for batch in task.held_out("test", examples):
         facts, _ = read_facts(batch.inputs)
         x, y, answer = *_query(batch).unbind(dim=-1), batch.targets[:, -1]
@@ -199,6 +209,7 @@ def _plant_identities(model: nn.Module, task: AlgebraTask, examples: int, means:
         kept = (x != y) & (answer != x) & (answer != y)  # So `others` holds the answer, at least.
         if not kept.any():
             continue
+        used += int(kept.sum())
         drawn = torch.multinomial(others[kept].float(), _MAX_PLANTED + 1, replacement=True, generator=rng)
         places = torch.rand(len(drawn), task.facts - 1, generator=rng).argsort()[:, :_MAX_PLANTED]
         for predictor, claimed in (("query symbol", y[kept]), ("other symbol", drawn[:, -1])):
@@ -211,6 +222,7 @@ def _plant_identities(model: nn.Module, task: AlgebraTask, examples: int, means:
                 changed = batch.select(kept)._replace(inputs=task.layout.write(planted)[0])
                 chosen = icl.predict(model, changed)[:, -1].argmax(dim=-1)
                 means.add("planted", predictor, "follows", chosen == x[kept], number)
+    return used
 
 
 def closure(run: icl.Run, *, examples: int = 512, rank: int | None = None, steps: int = 200) -> icl.Report:
@@ -246,7 +258,7 @@ def closure(run: icl.Run, *, examples: int = 512, rank: int | None = None, steps
                     chosen = icl.swap_subspace(model, name, base, source, basis).argmax(dim=-1).cpu()
                 means.add("subspace", predictor, "closure", members[torch.arange(len(chosen)), chosen], layer)
                 means.add("subspace", predictor, "same_answer", chosen == source.targets[:, -1], layer)
-    rows = means.rows()
+    rows = icl.Rows(means.rows(), icl.Count(examples))
     return icl.Report(rows, axis="layer", figures={"closure": icl.figures.draw_rows(rows, "after layer", columns=2)})
 
 

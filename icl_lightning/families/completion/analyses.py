@@ -1,9 +1,8 @@
 """The analyses of matrix completion. Each public function here is a command of `icl analyze`."""
 
 import math
-from collections import defaultdict
 
-from icl_lightning import Report, Run, TextTable
+from icl_lightning import Count, Report, Rows, Run, TextTable
 from icl_lightning.families.completion.eagle_sweeps import TARGET_ERROR, run_sweeps
 from icl_lightning.families.completion.extraction import MIN_MATCH, extract_rule
 from icl_lightning.families.completion.figures import draw_convergence, draw_sweeps, draw_weights
@@ -58,7 +57,8 @@ def extract(run: Run, *, examples: int = 1024) -> Report:
         printed.append(f"The model explodes on {extraction.exploded} of {examples} prompts, which are left out.")
     errors = [[stage, _number(error)] for stage, error in extraction.errors.items()]
     printed += [TextTable(header, lines), TextTable(["weights", "error"], errors)]
-    return Report(extraction.rows(), axis="layer", figures={"weights": draw_weights(model)}, printed=printed)
+    rows = Rows(extraction.rows(), Count(examples - extraction.exploded))
+    return Report(rows, axis="layer", figures={"weights": draw_weights(model)}, printed=printed)
 
 
 def eagle(*, size: int = 240, seed: int = 0, max_iterations: int = 20_000) -> Report:
@@ -69,21 +69,24 @@ def eagle(*, size: int = 240, seed: int = 0, max_iterations: int = 20_000) -> Re
         seed: Seeds the matrices and the sketches.
         max_iterations: Give up on a method after so many.
     """
-    table = run_sweeps(size, seed, max_iterations)
-    errors = {(labels["setting"], *row[:2]): row.value for labels, row in table if row[2:4] == ("error", None)}
-    sweeps: dict[str, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
-    for labels, row in table:
-        if row.metric == "iterations":
-            error = errors[labels["setting"], row.evaluation, row.predictor]
-            cell = f"{row.value:,}" if math.isfinite(row.value) else f"missed, at {error:.0e}"
-            sweeps[row.evaluation][labels["setting"]][row.predictor.replace("_", " ")] = cell
+    rows = Rows(run_sweeps(size, seed, max_iterations), Count(1))
+    table = rows.table()
     printed: list[str | TextTable] = [f"Iterations to a relative error of {TARGET_ERROR:g}:"]
-    for sweep, by_setting in sweeps.items():
-        lines = [[setting, *cells.values()] for setting, cells in by_setting.items()]
-        printed.append(TextTable([sweep, *next(iter(by_setting.values()))], lines))
+    for sweep, own in table[table.x.isna()].groupby("evaluation", sort=False):
+        ends = own.pivot_table("value", ["setting", "predictor"], "metric", aggfunc="first", sort=False)
+        cells = (
+            ends.iterations.combine(ends.error, _ending)
+            .unstack()
+            .reindex(own.setting.unique(), columns=own.predictor.unique())
+        )
+        lines = [[f"{setting:g}", *line] for setting, *line in cells.itertuples()]
+        printed.append(TextTable([sweep, *cells.columns.str.replace("_", " ")], lines))
     figures = {"sweeps": draw_sweeps(table, max_iterations), "convergence": draw_convergence(table)}
-    labels_by_row, rows = zip(*table, strict=True)
-    return Report(rows, axis="iterations", figures=figures, printed=printed, labels=labels_by_row)
+    return Report(rows, axis="iterations", figures=figures, printed=printed)
+
+
+def _ending(iterations: float, error: float) -> str:
+    return f"{iterations:,.0f}" if math.isfinite(iterations) else f"missed, at {error:.0e}"
 
 
 def _number(value: float | None) -> str:

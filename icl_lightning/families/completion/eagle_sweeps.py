@@ -25,10 +25,6 @@ _CONDITION = 1e2  # In the sweeps of anything else.
 MIN_SIZE, MAX_SIZE = _LOW_RANK * _MAX_MACHINES, 4096  # Each machine needs as many columns as the rank.
 
 
-LabelledRow = tuple[dict[str, str], Row]
-"""A row, with the setting that it was measured at."""
-
-
 class Problem(NamedTuple):
     """The known blocks, and the answer."""
 
@@ -121,7 +117,7 @@ SWEEPS: dict[str, Callable[[int, torch.Generator], Iterator[_Trial]]] = {
 }
 
 
-def run_sweeps(size: int, seed: int, max_iterations: int) -> list[LabelledRow]:
+def run_sweeps(size: int, seed: int, max_iterations: int) -> list[Row]:
     """For each setting and method, the iterations to the target (infinity if it was missed) and the last error.
 
     The evaluation `convergence` holds the errors along the way, at one condition number.
@@ -140,7 +136,7 @@ def run_sweeps(size: int, seed: int, max_iterations: int) -> list[LabelledRow]:
                 steps = sorted({round(len(errors) ** (part / 100)) for part in range(101)})
                 found += [("convergence", "error", step, errors[step - 1]) for step in steps]
             table += [
-                ({"setting": f"{trial.setting:g}"}, Row(evaluation, trial.method, metric, x, value))
+                Row(evaluation, trial.method, metric, x, value).at(setting=f"{trial.setting:g}")
                 for evaluation, metric, x, value in found
             ]
     return table

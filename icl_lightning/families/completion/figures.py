@@ -1,14 +1,12 @@
 """Figures of a completion model's weights, and of the solver's sweeps."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, ScalarFormatter
 
 from icl_lightning import figures
-from icl_lightning.families.completion.eagle_sweeps import TARGET_ERROR, TRACED_CONDITION, LabelledRow
+from icl_lightning.families.completion.eagle_sweeps import TARGET_ERROR, TRACED_CONDITION
 from icl_lightning.families.completion.extraction import effective_weights
 from icl_lightning.families.completion.model import CompletionTransformer
 
@@ -34,30 +32,33 @@ def draw_weights(model: CompletionTransformer) -> Figure:
     layers = effective_weights(model)[0][:_MAX_LAYERS_DRAWN]
     figure = Figure(figsize=(1.65 * len(layers) + 1.0, 3.5), layout="constrained")
     panels = figure.subplots(2, len(layers), squeeze=False)
-    for number, (layer, column) in enumerate(zip(layers, panels.T, strict=True), start=1):
-        column[0].set_title(f"layer {number}", fontsize=10)
-        for heads, panel in zip(layer, column, strict=True):
-            scaled = heads / heads.abs().amax(dim=(1, 2), keepdim=True).clamp(min=1e-30)
-            image = panel.imshow(scaled.sum(dim=0).numpy(force=True), cmap="RdBu_r", vmin=-1, vmax=1)
-            for divide in (panel.axhline, panel.axvline):
-                divide(model.columns - 0.5, color="#999999", linewidth=0.5)
-            panel.set(xticks=[], yticks=[])
+    sums = [
+        (heads / heads.abs().amax(dim=(1, 2), keepdim=True).clamp(min=1e-30)).sum(dim=0)
+        for layer in layers
+        for heads in layer
+    ]
+    figures.draw_maps(
+        list(panels.T.flat), [pd.DataFrame(total.numpy(force=True)) for total in sums], "entry / largest entry"
+    )
+    for panel in panels.flat:
+        for divide in (panel.axhline, panel.axvline):
+            divide(model.columns - 0.5, color="#999999", linewidth=0.5)
+        panel.set(xticks=[], yticks=[], aspect="equal")
+        panel.invert_yaxis()
+    for number, panel in enumerate(panels[0], start=1):
+        panel.set_title(f"layer {number}", fontsize=10)
     panels[0, 0].set_ylabel("$W_Q W_K^T$")
     panels[1, 0].set_ylabel("$W_V W_P^T$")
-    figure.colorbar(image, ax=panels, shrink=0.8, ticks=[-1, 0, 1], label="entry / largest entry")
     return figure
 
 
-def draw_sweeps(table: Sequence[LabelledRow], max_iterations: int) -> Figure:
+def draw_sweeps(table: pd.DataFrame, max_iterations: int) -> Figure:
     """Iterations to the target in each sweep. A miss is an open marker at the limit."""
     figure = Figure(figsize=(7.2, 5.4), layout="constrained")
     for panel, (sweep, axis) in zip(figure.subplots(2, 2).flat, _AXES.items(), strict=True):
-        points = defaultdict(list)
-        for labels, row in table:
-            if (row.evaluation, row.metric) == (sweep, "iterations"):
-                points[row.predictor].append((float(labels["setting"]), row.value))
-        for method, pairs in points.items():
-            (label, colour, marker), (settings, iterations) = _STYLES[method], np.array(pairs).T
+        points = table[(table.evaluation == sweep) & (table.metric == "iterations")].groupby("predictor", sort=False)
+        for method, rows in points:
+            (label, colour, marker), settings, iterations = _STYLES[method], rows.setting.to_numpy(float), rows.value
             missed = settings[np.isinf(iterations)]
             panel.plot(settings, iterations, c=colour, marker=marker, ms=4, label=label)
             panel.plot(missed, np.full_like(missed, max_iterations), marker, c=colour, ms=6, fillstyle="none")
@@ -74,13 +75,13 @@ def draw_sweeps(table: Sequence[LabelledRow], max_iterations: int) -> Figure:
     return figure
 
 
-def draw_convergence(table: Sequence[LabelledRow]) -> Figure:
+def draw_convergence(table: pd.DataFrame) -> Figure:
     """Each method's error along the way, at one condition number."""
     figure = Figure(figsize=(5.2, 3.6), layout="constrained")
     panel = figure.subplots()
     for method, (label, colour, _) in _STYLES.items():
-        if rows := [row for _, row in table if (row.evaluation, row.predictor) == ("convergence", method)]:
-            panel.loglog([row.x for row in rows], [row.value for row in rows], c=colour, label=label)
+        if len(rows := table[(table.evaluation == "convergence") & (table.predictor == method)]):
+            panel.loglog(rows.x, rows.value, c=colour, label=label)
     figures.tidy(panel).set(xlabel="iterations", ylabel="relative error")
     panel.set_title(rf"condition number $\kappa$ = {TRACED_CONDITION:,.0f}", fontsize=10)
     figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)

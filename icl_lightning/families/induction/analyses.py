@@ -13,7 +13,21 @@ import torch.nn.functional as F
 from einops import einsum, rearrange
 from torch import Tensor, nn
 
-from icl_lightning import Batch, Means, Report, Row, Run, Task, UsageError, capture, figures, generator, patch
+from icl_lightning import (
+    Batch,
+    Count,
+    Means,
+    Report,
+    Row,
+    Rows,
+    Run,
+    Task,
+    UsageError,
+    capture,
+    figures,
+    generator,
+    patch,
+)
 from icl_lightning.families.induction.bursty import BurstyTask
 from icl_lightning.families.induction.common import follows_match
 
@@ -44,7 +58,9 @@ def induction(run: Run, *, evaluation: str | None = None, examples: int = 512) -
         own = torch.tensor([shares[head, role] for head in heads])
         best[role] = own >= own.max().clamp(max=(1 + shares["uniform", role]) / 2)
         notes.append(f"The best for {role}: {', '.join(compress(heads, best[role]))}.")
-    ablations = _ablate(model, task, setup.batches(examples), best, mean_outputs)
+    batches = list(setup.batches(examples))
+    tested = Count(sum(len(batch.inputs) for batch in batches), task.left_out(setup.split))
+    ablations = Rows(_ablate(model, task, batches, best, mean_outputs), tested)
     if not any(row.predictor == "other heads" for row in ablations):
         notes.append("Every head is among the best, so none is left for a control.")
 
@@ -60,9 +76,10 @@ def induction(run: Run, *, evaluation: str | None = None, examples: int = 512) -
 
 def _score_heads(model: nn.Module, task: Task, examples: int) -> tuple[list[Row], dict[str, Tensor]]:
     """Each head's share of attention on each role's keys, and each layer's mean output (head, channel)."""
-    means, sums, total = Means(), dict[str, Tensor](), 0
+    means, sums, total, scored = Means(), dict[str, Tensor](), 0, 0
     for whole in task.held_out("validation", examples):
         count, length = whole.scored.shape
+        scored += count
         for part in torch.arange(count).split(max(1, _MAX_WEIGHTS // length**2)):
             batch = whole.select(part)
             found = {name: each.float().cpu() for name, each in capture(model, batch, ["*.pattern", "*.heads"]).items()}
@@ -73,11 +90,13 @@ def _score_heads(model: nn.Module, task: Task, examples: int) -> tuple[list[Row]
             for layer in layers:
                 sums[f"{layer}.heads"] = sums.get(f"{layer}.heads", 0) + found[f"{layer}.heads"][present].sum(dim=0)
                 for head, pattern in enumerate(found[f"{layer}.pattern"].unbind(dim=1)):
-                    _add_shares(means, f"head {layer}.{head}", pattern, keys)
+                    _add_shares(means, f"head {layer}.{head}", pattern, keys, layer=layer, head=head)
             _add_shares(means, "uniform", torch.ones(len(part), tokens, tokens).tril(), keys)
     if not (rows := means.rows()):
         raise UsageError("No scored token repeats an earlier one, so an induction head has nowhere to attend.")
-    return rows, {name: each / total for name, each in sums.items()}
+    return Rows(rows, Count(scored, task.left_out("validation"))), {
+        name: summed / total for name, summed in sums.items()
+    }
 
 
 def _role_keys(task: Task, batch: Batch, tokens: int) -> tuple[dict[str, Tensor], Tensor]:
@@ -97,13 +116,13 @@ def _role_keys(task: Task, batch: Batch, tokens: int) -> tuple[dict[str, Tensor]
     return {"previous_token": previous_token, "induction": induction}, present
 
 
-def _add_shares(means: Means, name: str, pattern: Tensor, keys: Mapping[str, Tensor]) -> None:
+def _add_shares(means: Means, name: str, pattern: Tensor, keys: Mapping[str, Tensor], **place: str | int) -> None:
     """A sequence is one measurement. Without a softmax, weights count by their size."""
     weights = F.normalize(pattern.abs(), p=1, dim=-1)
     for role, wanted in keys.items():
         queries = wanted.any(dim=-1).sum(dim=-1)
         total = einsum(weights, wanted.float(), "example query key, example query key -> example")
-        means.add("scores", name, role, (total / queries)[queries > 0], proportion=True)
+        means.add("scores", name, role, (total / queries)[queries > 0], None, True, **place)
 
 
 def _ablate(

@@ -63,7 +63,7 @@ def gradient(run: icl.Run, *, examples: int = 256) -> icl.Report:
             for metric, direction in directions.items():
                 cosine = F.cosine_similarity(slope[:, seen, :-1], direction)
                 cosines.add("gradient", "model", metric, cosine[batch.scored[:, seen]], seen, proportion=False)
-    return icl.Report(cosines.rows())
+    return icl.Report(icl.Rows(cosines.rows(), icl.Count(examples)))
 
 
 def ray(run: icl.Run) -> icl.Report:
@@ -93,7 +93,7 @@ def ray(run: icl.Run) -> icl.Report:
                 evaluation = f"prompt {prompt + 1} after {seen} examples"
                 points = zip(scales.tolist(), line.tolist(), strict=True)
                 rows += [icl.Row(evaluation, name, "prediction", x, value) for x, value in points]
-    return icl.Report(rows, axis="distance along the ray")
+    return icl.Report(icl.Rows(rows, icl.Count(1)), axis="distance along the ray")
 
 
 def algorithm(run: icl.Run, *, examples: int = 512) -> icl.Report:
@@ -111,7 +111,7 @@ def algorithm(run: icl.Run, *, examples: int = 512) -> icl.Report:
         rows += _rank_solvers(setup.model, shifted, shifted.held_out(setup.split, examples), solvers, name)
     if isinstance(setup.model, icl.Transformer):
         rows += _match_layers(setup.model, task, setup.batches(examples), examples)
-    return icl.Report(rows, axis="layer")
+    return icl.Report(icl.Rows(rows, icl.Count(examples)), axis="layer")
 
 
 def _rank_solvers(

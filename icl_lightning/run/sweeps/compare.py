@@ -1,43 +1,46 @@
 """`compare`: a sweep over variants of the model for each recipe of a suite, and one report card for all."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import product
 from pathlib import Path
-from statistics import fmean
+from types import SimpleNamespace
 from typing import Any, get_args
 
+import pandas as pd
 import torch
-from einops import rearrange
+import torch.nn.functional as F
 from torch import Tensor
 
 from icl_lightning.config.merge import merge
 from icl_lightning.config.read import Config, Overrides, flatten, shipped_recipes
 from icl_lightning.config.yaml_text import read_mapping
-from icl_lightning.core.means import Means
+from icl_lightning.core.contracts import Batch
+from icl_lightning.core.evaluation import evaluate
 from icl_lightning.core.rows import Row
 from icl_lightning.core.task import Task
 from icl_lightning.errors import UsageError, blaming, check_range, suggest
 from icl_lightning.nn.mixers import MixerName, as_mixer
 from icl_lightning.report.figures import save_figure
 from icl_lightning.report.summary import Summary
-from icl_lightning.report.summary_rows import CHANCE, OK, Outcome, SummaryRow, grouped
+from icl_lightning.report.summary_rows import CHANCE, OK, Outcome
 from icl_lightning.run.evaluations import shifted_tasks
 from icl_lightning.run.folder import RunFolder
-from icl_lightning.run.recipe import portable
-from icl_lightning.run.sweeps.grids import MAX_MEMBERS
-from icl_lightning.run.sweeps.sweep import Progress, Sweep, chosen, folder_for_tables, load_recipes, run_sweeps
+from icl_lightning.run.recipe import Recipe, portable
+from icl_lightning.run.sweeps.grids import MAX_MEMBERS, as_labels
+from icl_lightning.run.sweeps.suite import Recipes, load_recipes, sweep_seeds
+from icl_lightning.run.sweeps.sweep import Progress, chosen, folder_for_tables, run_sweeps
 
+Variants = Sequence[str | Path] | Mapping[str, Overrides] | str
+_MIXERS = get_args(MixerName)
 # A variant may set only keys that start with one of these, so that all get the same examples, steps and tests.
 _VARIANT_KEYS = ("model", "compile", "description", "trainer.gradient_clip", "trainer.precision")
 
 
 def compare(
-    variants: Sequence[str | Path] | Mapping[str, Overrides] | str,
+    variants: Variants,
     overrides: Overrides | None = None,
     *,
-    recipes: Sequence[str | Path] | str = (),
+    recipes: Recipes = (),
     seeds: int = 1,
     lr: Sequence[float] = (),
     out: Path | str | None = None,
@@ -62,64 +65,50 @@ def compare(
         allow: Modules that the variants and the recipes may import.
         progress: Gets a line as each run ends.
     """
-    named, settings = _named_variants(variants), portable(overrides)
-    rates = list(dict.fromkeys(map(float, lr)))
-    for given in rates:
-        check_range("--lr", given, 0)
-    tried: list[float | None] = [*rates] or [None]
+    tried = _at_each_rate(_named_variants(variants), lr)
     check_range("--seeds", seeds, 1, MAX_MEMBERS)
-    loaded = load_recipes(recipes or [name for name in shipped_recipes() if name.endswith("-card")], settings, allow)
-    check_range("The number of runs", len(loaded) * len(named) * len(tried) * seeds, 1, MAX_MEMBERS)
+    loaded = load_recipes(recipes or [name for name in shipped_recipes() if name.endswith("-card")], overrides, allow)
+    check_range("The number of runs", len(loaded) * len(tried) * seeds, 1, MAX_MEMBERS)
 
-    root, sweeps = RunFolder(out or Path("runs", "card")), []
+    root, sweeps = RunFolder(out or "runs/card"), []
     for name, recipe in loaded.items():
         # By default only the published mixers have a convolution, which would be unfair to the others.
         same = [("model.convolution", 0)] if flatten(recipe.config).get("model.convolution", 0) is None else []
-        folder = RunFolder(root.inside(root.path / recipe.source.name))
-        sweep = Sweep(name, recipe, [*settings, *same], folder, ["variant"])
-        for variant, rate, seed in product(named, tried, range(recipe.seed, recipe.seed + seeds)):
-            own = {**named[variant], **({} if rate is None else {"model.optimizer.lr": rate}), "seed": seed}
-            labels = {"variant": variant, **({} if rate is None else {"lr": repr(rate)}), "seed": str(seed)}
-            sweep.add(own, labels, prefix=f"{recipe.source.name}, ")
-        sweeps.append(sweep)
-    members = chosen([member for each in sweeps for member in each.members], index)
-    for (name, variant), (*_, last) in grouped(members, lambda run: (run.job.recipe, run.labels["variant"])).items():
-        with blaming(f"{variant} on {name}"):
-            last.recipe().trainer_arguments()
+        sweeps.append(sweep_seeds(name, recipe, [*portable(overrides), *same], root, seeds, tried))
+    for member in chosen([member for whole in sweeps for member in whole.members], index)[::seeds]:
+        with blaming(f"{member.labels['variant']} on {member.job.recipe}"):
+            member.recipe().trainer_arguments()
 
     failed = run_sweeps(sweeps, index, jobs, progress, root)
     with root.lock(wait=True):  # The runs of an array job end at any time.
-        outcomes = {each: [member.outcome() for member in each.members] for each in sweeps}
-        rows = [row for each in sweeps for row in _rows(each, outcomes[each])]
+        outcomes = {whole: whole.outcomes() for whole in sweeps}
+        tables = [whole.summarize(at_best_rates(runs), _guesses(whole.recipe)) for whole, runs in outcomes.items()]
         folder = folder_for_tables(root, [run for runs in outcomes.values() for run in runs], bool(failed))
-        summary = Summary(folder.path, rows, failed)
+        summary = Summary(folder.path, pd.concat(tables, ignore_index=True), failed)
         save_figure(summary.plot(), folder.figures, "card")
         summary.save()
     return summary
 
 
-def _named_variants(variants: Sequence[str | Path] | Mapping[str, Overrides] | str) -> dict[str, Config]:
-    if isinstance(variants, Mapping):
-        given = [(str(name), settings) for name, settings in variants.items()]
-    else:
-        given = [_variant(each) for each in ([variants] if isinstance(variants, str | Path) else variants)]
-    if not given:
-        raise UsageError(f"Name a variant to compare: {', '.join(get_args(MixerName))}, an import path or a YAML file.")
+def _named_variants(variants: Variants) -> dict[str, Config]:
+    variants = [variants] if isinstance(variants, str | Path) else variants
+    if not variants:
+        raise UsageError(f"Name a variant to compare: {', '.join(_MIXERS)}, an import path or a YAML file.")
     named: dict[str, Config] = {}
-    for name, settings in given:
-        if name in named:
+    for name, settings in variants.items() if isinstance(variants, Mapping) else map(_variant, variants):
+        if str(name) in named:
             raise UsageError(f"Two variants are named '{name}'. Rename one.")
-        named[name] = {}
+        own: Config = {}
         for key, value in portable(settings):
-            named[name] = merge(named[name], {key: value})
-        mixer = flatten(named[name]).get("model.mixer")
-        if mixer in get_args(MixerName) and "heads" not in as_mixer(str(mixer)).supports:
-            named[name] = merge({"model": {"heads": 1}}, named[name])  # It would refuse the recipe's heads.
-        if unfair := [key for key in flatten(named[name]) if not key.startswith(_VARIANT_KEYS)]:
+            own = merge(own, {key: value})
+        if (mixer := flatten(own).get("model.mixer")) in _MIXERS and "heads" not in as_mixer(str(mixer)).supports:
+            own = merge({"model": {"heads": 1}}, own)  # It would refuse the recipe's heads.
+        if unfair := [key for key in flatten(own) if not key.startswith(_VARIANT_KEYS)]:
             raise UsageError(
                 f"The variant {name} sets '{unfair[0]}'. All variants get the same examples and steps, so a variant "
                 f"holds keys under `model`. To change it for all, use --{unfair[0]}=VALUE."
             )
+        named[str(name)] = own
     return named
 
 
@@ -131,50 +120,65 @@ def _variant(given: Any) -> tuple[str, Overrides]:
     text, path = str(given), Path(given).expanduser()
     if path.suffix.lower() in (".yaml", ".yml"):
         return path.stem, read_mapping(path)
-    if text.lower() in get_args(MixerName):
+    if text.lower() in _MIXERS:
         return text.lower(), {"model.mixer": text.lower()}
-    if not all(part.isidentifier() for part in text.split(".")) or (text.islower() and "." not in text):
-        hint = suggest(text, get_args(MixerName))
+    if not all(map(str.isidentifier, text.split("."))) or (text.islower() and "." not in text):
+        hint = suggest(text, _MIXERS)
         raise UsageError(f"'{text}' is not a mixer's short name or import path, nor a .yaml file. {hint}")
     return text, {"model.mixer": {"class_path": text}}
 
 
-def _rows(sweep: Sweep, outcomes: Sequence[Outcome]) -> list[SummaryRow]:
-    """The recipe's part of the card, with each variant at its best learning rate."""
-    recipe, best = sweep.recipe, []
-    for runs in grouped(outcomes, lambda run: run.labels["variant"]).values():
-        best += min(grouped(runs, lambda run: run.labels.get("lr")).values(), key=_validation_rank)
-    guesses = [
-        row
-        for evaluation, settings in recipe.evaluations.items()
-        for name, task in shifted_tasks(recipe, evaluation)
-        for row in chance(task, settings["examples"], name)
+def _at_each_rate(named: Mapping[str, Config], rates: Sequence[float]) -> list[tuple[Config, dict[str, str]]]:
+    """The settings and the labels of each variant, at each of the learning rates, if there are any."""
+    for rate in rates:
+        check_range("--lr", rate, 0)
+    tried = [({"model.optimizer.lr": rate}, as_labels({"lr": rate})) for rate in dict.fromkeys(map(float, rates))]
+    return [
+        (own | rate, {"variant": name} | label) for name, own in named.items() for rate, label in tried or [({}, {})]
     ]
-    return sweep.summarize(best, guesses)
 
 
-def _validation_rank(runs: Sequence[Outcome]) -> tuple[int, float]:
-    """A rate at which more seeds finish comes first, and then one with a lower validation loss."""
-    losses = [run.record.get("validation_loss") for run in runs if run.status == OK]
-    return -len(losses), fmean([math.inf if loss is None else loss for loss in losses] or [math.inf])
+def at_best_rates(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Each variant's runs at the rate at which most seeds finish and, among those, with the lowest validation loss."""
+    runs = pd.DataFrame([run.labels for run in outcomes]).reindex(columns=["variant", "lr"], fill_value="")
+    runs["unfinished"] = [run.status != OK for run in outcomes]
+    runs["loss"] = pd.to_numeric([run.record.get("validation_loss") for run in outcomes])
+    ranked = runs.groupby(["variant", "lr"], sort=False, as_index=False).mean().sort_values(["unfinished", "loss"])
+    best = dict(ranked.drop_duplicates("variant")[["variant", "lr"]].values)
+    return [run for run in outcomes if run.labels.get("lr", "") == best[run.labels["variant"]]]
 
 
-def chance(task: Task, examples: int, name: str) -> list[Row]:
-    """The test scores of a guess that ignores the inputs: each position's mean target, or its classes' frequencies."""
-    spec, means = task.spec, Means()
-    # By the length of a sequence, since what a position holds can depend on it.
-    totals: dict[int, Tensor] = defaultdict(lambda: torch.zeros(()))
-    counts: dict[int, Tensor] = defaultdict(lambda: torch.zeros(()))
-    for batch in task.held_out("validation", examples):
-        scored, length = rearrange(batch.scored, "example position -> position example"), batch.scored.shape[1]
-        if spec.classifies:
-            classes = batch.targets.T.where(scored, 0)
-            total = torch.zeros(length, spec.output_size).scatter_add(1, classes, scored.float())
-        else:
-            total = batch.targets.where(batch.scored.unsqueeze(-1), 0).sum(dim=0)
-        totals[length], counts[length] = totals[length] + total, counts[length] + scored.sum(dim=1, keepdim=True)
-    for batch in task.held_out("test", examples):
-        total, count = totals[batch.scored.shape[1]], counts[batch.scored.shape[1]]
-        guess = (total + 0.5).log() if spec.classifies else total / count.clamp(min=1)
-        means.add_scores(name, CHANCE, task, guess.expand(*batch.scored.shape, spec.output_size), batch)
-    return means.rows()
+def _guesses(recipe: Recipe) -> list[Row]:
+    """The scores of chance on each evaluation that has no solver of that name."""
+    # Chance leaves out the examples that the variants have trained on, so that all are scored on the same.
+    rows, trained = list[Row](), recipe.task()
+    variant = SimpleNamespace(trained_on=trained.training_fingerprints(), spec=trained.spec)
+    for key, evaluation in recipe.evaluations.items():
+        for name, task in () if CHANCE in evaluation["solvers"] else shifted_tasks(recipe, key):
+            unseen, examples, split = task.for_model(variant), evaluation["examples"], evaluation["split"]
+            rows += evaluate(unseen, {CHANCE: Chance(unseen, examples)}, examples=examples, name=name, split=split)
+    return rows
+
+
+class Chance:
+    """A predictor that ignores the inputs: each position's mean target on validation, or its classes' frequencies."""
+
+    def __init__(self, task: Task, examples: int | None) -> None:
+        self.spec = spec = task.spec
+        # By the layout of a batch, since what a position holds can depend on it: each position's total, and its count.
+        self.sums: dict[int, Tensor] = defaultdict(lambda: torch.zeros(spec.max_length, spec.output_size + 1))
+        for batch in task.held_out("validation", examples):
+            targets = batch.targets[batch.scored]
+            values = F.one_hot(targets, spec.output_size) if spec.classifies else targets
+            positions = batch.scored.nonzero()[:, 1]
+            self.sums[self._layout(batch)].index_add_(0, positions, F.pad(values.float(), (0, 1), value=1))
+
+    def __call__(self, batch: Batch) -> Tensor:
+        examples, length = batch.scored.shape
+        totals, counts = self.sums[self._layout(batch)][:length].tensor_split([-1], dim=1)
+        guess = (totals + 0.5).log() if self.spec.classifies else totals / counts.clamp(min=1)
+        return guess.expand(examples, -1, -1)
+
+    def _layout(self, batch: Batch) -> int:
+        """Its length or, as that grows while an answer is written, the position at which the answer starts."""
+        return int(batch.scored.any(dim=0).int().argmax()) if self.spec.autoregressive else batch.scored.shape[1]

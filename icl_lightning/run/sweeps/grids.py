@@ -60,4 +60,8 @@ def folder_name(labels: Mapping[str, str]) -> str:
     """It does not depend on the member's index, so a grid can grow and keep its finished members."""
     name = ",".join(f"{key}={value}" for key, value in sorted(labels.items()))
     safe = re.sub(r"[^\w.,=-]", "_", name, flags=re.ASCII)[:120]
-    return name if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    return name if safe == name else f"{safe}-{digest(name)[:8]}"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -8,7 +8,7 @@ import torch
 from helpers import assert_same_weights, run_of
 
 from icl_lightning import AlgebraTask, NoPositions, Transformer, load_run
-from icl_lightning.core.rows import Row
+from icl_lightning.core.rows import Row, Rows
 from icl_lightning.families.algebra.analyses import _pairs, copying
 from icl_lightning.interpret.analyses import _onset
 from icl_lightning.report.results_file import read_results
@@ -35,7 +35,7 @@ def run(tmp_path_factory):
 
 
 def results(folder):
-    return {row[:4]: row.value for _, row in read_results(Path(folder, "results.csv"))}
+    return {row[:4]: row.value for row in read_results(Path(folder, "results.csv"))}
 
 
 def test_copying_is_learned_and_its_rise_is_tracked_and_marked(icl, run):
@@ -43,7 +43,7 @@ def test_copying_is_learned_and_its_rise_is_tracked_and_marked(icl, run):
     rows = load_run(run).tracked()
     assert [row.x for row in rows[:3] + rows[-2:]] == [1, 2, 3, 126, 150] and rows[0].value < 0.5 < rows[-1].value
     printed = icl("analyze", "phases", run, "--out=phases").out
-    assert f" {_onset(rows, 1, True).x} " in printed and Path("phases/figures/phases.png").exists()
+    assert f" {_onset(Rows(rows).table(), 1, True)} " in printed and Path("phases/figures/phases.png").exists()
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_copying_is_learned_and_its_rise_is_tracked_and_marked(icl, run):
 )
 def test_a_skill_appears_once_it_stays_past_halfway_and_no_spike_counts(curve, higher_is_better, step):
     rows = [Row("skill", "model", "accuracy", x, value) for x, value in enumerate(curve)]
-    assert _onset(rows, 0.9, higher_is_better) is (None if step is None else rows[step])
+    assert _onset(Rows(rows).table(), 0.9, higher_is_better) == (None if step is None else rows[step].x)
 
 
 def test_tracking_changes_no_weight_and_refuses_what_it_cannot_do(icl, tiny_run):

@@ -113,7 +113,7 @@ def test_a_small_model_learns_the_rule_that_its_random_start_lacks(icl, tiny_run
     ]
     icl("fit", "--recipe=completion/centralized", "--out=run", "--evaluate.standard.examples=64", *sizes, *settings)
     assert "Found EAGLE" in icl("analyze", "extract", "run", "--out=rule", "--examples=128").out
-    values = {row[1:4]: row.value for _, row in read_results(Path("rule/results.csv"))}
+    values = {row[1:4]: row.value for row in read_results(Path("rule/results.csv"))}
     assert values["structured", "error", None] < 0.14  # Half of what predicting zero scores.
     assert values["model", "structured_distance", 1] < 6e-4 and Path("rule/figures/weights.png").exists()
     assert "already holds" in icl("analyze", "extract", "run", "--out=rule", status=2).err

@@ -36,15 +36,15 @@ def test_parity_is_learned_on_6_bits_and_beats_a_coin_on_8(parity_run):
 
 def test_the_halting_rule_changes_after_training(icl, parity_run):
     icl("eval", parity_run, "--out=early", "--model.halting=FixedHalting", "--model.halting.loops=1")
-    found = {(row.metric, row.x): row.value for _, row in read_results(Path("early/results.csv"))}
+    found = {(row.metric, row.x): row.value for row in read_results(Path("early/results.csv"))}
     assert max(found["exact_match", 6], found["exact_match", 8]) < 0.75 and found["loops", 6] == found["loops", 8] == 1
 
 
 def test_the_answer_is_wrong_after_one_loop_and_right_at_the_oracles_stop(icl, parity_run):
     icl("analyze", "loops", parity_run, "--out=loops")
-    rows = {row[:4]: row.value for _, row in read_results(Path("loops/results.csv"))}
-    assert rows["at 6", "oracle", "stop", None] == 6
-    assert rows["at 6", "model", "exact_match", 1] < 0.75 < 0.95 < rows["at 6", "model", "exact_match", 6]
+    rows = {(row.coordinates["loop"], *row[1:4]): row.value for row in read_results(Path("loops/results.csv"))}
+    assert rows["", "oracle", "stop", 6] == 6
+    assert rows["1", "model", "exact_match", 6] < 0.75 < 0.95 < rows["6", "model", "exact_match", 6]
     assert {path.name for path in Path("loops/figures").glob("*.png")} == {"loops-doubt.png", "loops-exact_match.png"}
 
 

@@ -130,7 +130,7 @@ def test_every_shift_lands_in_one_figure(icl, tiny_run):
     icl("eval", tiny_run, "--evaluate.standard.shifts=all", "--evaluate.standard.examples=400", "--out=shifts")
     errors = {
         (row.evaluation, row.x): row.value
-        for _, row in read_results(Path("shifts/results.csv"))
+        for row in read_results(Path("shifts/results.csv"))
         if row.predictor != "model"
     }
     assert len({evaluation for evaluation, _ in errors}) == 15
@@ -146,7 +146,7 @@ def test_the_commands_that_analyse_regression(icl, tiny_run):
     assert all(word in printed for word in ("skewed", "ridge_0.1", "newton", "probe"))
     run = load_run(tiny_run)
     batch = run.task.batch("test", 0).select(slice(16))
-    found = {row[:3]: row.value for _, row in read_results(Path("algorithm/results.csv"))}
+    found = {row[:3]: row.value for row in read_results(Path("algorithm/results.csv"))}
     expected = (run.model(batch) - Averaging()(batch)).square().mean().item() / run.task.dims
     assert found["standard", "averaging", "distance"] == pytest.approx(expected, rel=1e-4)
     assert "LoopedTransformer" in icl("analyze", "loops", tiny_run, "--out=loops", status=2).err
