@@ -9,7 +9,7 @@ from statistics import median
 
 from race import AfterStep, Contender
 
-from icl_lightning.nn.loop import model as looped
+from icl_lightning.nn.loop import unroll
 from icl_lightning.run.recipe import load_recipe
 
 STEPS, ROUNDS = 12, 7
@@ -17,7 +17,7 @@ STEPS, ROUNDS = 12, 7
 
 def train(after_step: AfterStep, fixed_shapes: bool) -> None:
     """Forward and backward at the curriculum's end. Every turn has the same batches, since their cost differs."""
-    vars(looped)["avoids_waiting"] = lambda _: fixed_shapes
+    vars(unroll)["avoids_waiting"] = lambda _: fixed_shapes
     recipe = load_recipe("length/addition", {"data.curriculum": None})
     task = recipe.task()
     model = recipe.model(task.spec)

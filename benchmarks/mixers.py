@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 import icl_lightning as icl
-from icl_lightning.nn.masks import Visible
+from icl_lightning.nn.context import Context
 from icl_lightning.nn.mixers import as_mixer
 
 Layer = Callable[[Tensor], Tensor]
@@ -68,7 +68,7 @@ def main() -> None:
     for mixer in ("mamba2", "gated-deltanet"):
         for tokens in given.tokens:
             layer = as_mixer(mixer).build(icl.MixerShape(width=given.width, heads=given.heads, length=tokens))
-            layers: list[Layer] = [partial(layer, allowed=Visible(icl.CausalMask()))]
+            layers: list[Layer] = [partial(layer, allowed=Context(icl.CausalMask()))]
             layers += references(mixer, given.width, given.heads)
             hidden = torch.randn(given.batch, tokens, given.width, requires_grad=True)
             ours, *theirs = milliseconds(layers, hidden, repeats=max(3, 2048 // tokens))

@@ -212,6 +212,19 @@ def tools():
     yield "inside a transformer", partial(look_inside, icl.Transformer, {}, small(icl.AlgebraTask))
     two_loops = {"halting": icl.FixedHalting(2)}
     yield "inside a looped one", partial(look_inside, icl.LoopedTransformer, two_loops, small(icl.ParityTask))
+
+    def decode(settings, device):
+        task = small(icl.CopyTask, format="next_token")
+        model = small(icl.LoopedTransformer, task.spec, **settings).to(device).eval()
+        prompts = torch.tensor([[task.padding, 0, task.start], [0, 1, task.start]], device=device)
+        decoder = model.decoder(torch.tensor([1, 2], device=device))
+        with torch.no_grad():
+            decoder.feed(prompts)
+            decoder.select(torch.tensor([1, 0, 0], device=device))
+            return from_device(decoder.feed(prompts.new_zeros(3, 1)), device)
+
+    yield "a cache", partial(decode, {"layers": 3, "mixer": ["softmax", "lstm", "deltanet"], "convolution": 2})
+    yield "no cache", partial(decode, {"halting": icl.ConvergenceHalting(cap=2)})
     yield "probe", probe
     yield "shifted queries", shifted_queries
     yield "predict_rows", predict_rows

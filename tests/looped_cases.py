@@ -28,7 +28,7 @@ class MeanOfAllowed(nn.Module):
         self.value, self.gain = nn.Linear(width, width), nn.Parameter(torch.ones(width))
 
     def forward(self, hidden, allowed):
-        return self.gain * (allowed / allowed.sum(dim=-1, keepdim=True) @ self.value(hidden))
+        return self.gain * (allowed.to(hidden.dtype) / allowed.sum(dim=-1, keepdim=True) @ self.value(hidden))
 
 
 class OwnMixer(icl.Mixer):

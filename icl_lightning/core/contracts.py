@@ -26,7 +26,6 @@ class Batch(NamedTuple):
         latents: What each example was made from (example, parameter), for oracles and analyses. No model reads it.
         seed: The seed of the training stream, for what else is drawn in a step, such as a loop count.
         most_loops: A bound on `loops`. `to` notes it while they are on the CPU, so that no step waits for a GPU.
-        unrolling: What a looped model's `training_loss` asks of its `forward`.
     """
 
     inputs: Tensor
@@ -38,7 +37,6 @@ class Batch(NamedTuple):
     latents: Tensor | None = None
     seed: int = 0
     most_loops: int | None = None
-    unrolling: Any = None
 
     def select(self, examples: slice | Tensor) -> "Batch":
         """Some of the examples, as a batch of their own."""

@@ -1,7 +1,8 @@
 """The base of every architecture: the loss and the optimiser."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
@@ -12,6 +13,7 @@ from icl_lightning.config.migrate import migrate_checkpoint
 from icl_lightning.core.carried import Carried, CarriedParts
 from icl_lightning.core.checkpoints import add_description, load_model
 from icl_lightning.core.contracts import Batch, Spec, call, check_predictions
+from icl_lightning.core.decoder import Decoder
 from icl_lightning.core.hardware import has_fast_bfloat16
 from icl_lightning.core.logged_module import LoggedModule
 from icl_lightning.core.losses import as_loss, position_losses
@@ -31,6 +33,9 @@ class Model(Recorded, LoggedModule, ABC):
 
     learning_rate: float | None = None
     """If it is set, as `Tuner.lr_find` does, it replaces the optimiser's peak rate for every parameter."""
+
+    _other_passes: Sequence[str] = ()
+    """The methods beside `forward` that run the model, for which sharded weights must be gathered."""
 
     def __init__(self, spec: Spec, *, optimizer: Optimizer = Muon(), schedule: RateSchedule = RateSchedule()) -> None:
         super().__init__()
@@ -52,6 +57,28 @@ class Model(Recorded, LoggedModule, ABC):
                 "Give it task.batch('test', 0), or icl.Batch(inputs, targets, scored)."
             )
         return super().__call__(*arguments, **options)
+
+    def decoder(self, loops: Tensor | None = None) -> Decoder:
+        """For writing token by token. `loops` is the task's count for each example, which only an oracle reads."""
+        return Decoder(self, self.spec, loops)
+
+    # Tools can ask these of any model. Only one with a loop has anything to say.
+
+    def with_loops(self, loops: int, at_most: bool = False) -> Self:
+        """A model on the same weights that predicts after so many loops, or whose own rule has that as its cap."""
+        return self
+
+    def outputs_by_loop(self, batch: Batch) -> Iterator[Tensor]:
+        """The outputs after each loop of a prediction. An example that has stopped keeps its last."""
+        return iter(())
+
+    def stop_evidence(self, batch: Batch, loops: int) -> dict[str, Tensor]:
+        """What a rule that stops whole examples makes of the first loops, under the rule's name."""
+        return {}
+
+    def batch_grows(self, batch: Batch, step: int) -> bool:
+        """Whether a training step may run the blocks on more and more of the batch's examples."""
+        return False
 
     @classmethod
     def load_from_checkpoint(
@@ -122,13 +149,15 @@ class Model(Recorded, LoggedModule, ABC):
 
     def configure_model(self) -> None:
         if self.device_mesh is not None:
-            from torch.distributed.fsdp import FSDPModule, fully_shard  # Slow to import.
+            from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method  # Slow to import.
 
             if not isinstance(self, FSDPModule):
                 self._undecayed = self._undecayed_names()  # Sharding makes new parameters, without their marks.
                 # At the root only: ranks that run a shared block a different number of times would wait on each other.
                 # The weights stay whole until the backward pass, for terms of the loss that come after `forward`.
                 fully_shard(self, mesh=self.device_mesh["data_parallel"], reshard_after_forward=False)
+                for name in self._other_passes:
+                    register_fsdp_forward_method(self, name)
 
     def _undecayed_names(self) -> set[str]:
         return {name for name, each in self.named_parameters() if getattr(each, "_no_weight_decay", False)}
@@ -170,3 +199,15 @@ class Model(Recorded, LoggedModule, ABC):
 def divisor(batch: Batch) -> Tensor:
     """The scored positions that a summed loss is divided by."""
     return batch.scored.sum().clamp(min=1) if batch.divisor is None else batch.divisor
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each module is as it was."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

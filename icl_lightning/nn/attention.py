@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +11,10 @@ from einops import rearrange, reduce
 from torch import Tensor, nn
 
 from icl_lightning.core.hardware import full_precision
+from icl_lightning.nn.context import Context, Layer
 from icl_lightning.nn.hooks import HookPoint
-from icl_lightning.nn.masks import CausalMask, Mask, Visible
-from icl_lightning.nn.positions import NoPositions, Positions
+from icl_lightning.nn.masks import CausalMask, Mask
+from icl_lightning.nn.positions import NoPositions, Positions, RotaryPositions
 from icl_lightning.nn.scan import scan
 
 # Up to this length, plain products of all pairs of tokens beat the CPU's fused kernel, and a scan in chunks.
@@ -44,7 +46,7 @@ class MixerShape:
     convolution: int | None = None
 
 
-class MultiHead(nn.Module):
+class MultiHead(Layer):
     """Projects the state to heads, which are (example, head, token, channel). `size` is that of the projection."""
 
     def __init__(self, shape: MixerShape, size: int | None = None) -> None:
@@ -55,10 +57,8 @@ class MultiHead(nn.Module):
 
     def split_heads(self, hidden: Tensor) -> list[Tensor]:
         """Queries, keys and values. Any axes between the token and the width join the channels."""
-        return [
-            rearrange(part, "example token ... (head channel) -> example head token (... channel)", head=self.heads)
-            for part in self.query_key_value(hidden).chunk(3, dim=-1)
-        ]
+        pattern = "example token ... (head channel) -> example head token (... channel)"
+        return [rearrange(part, pattern, head=self.heads) for part in self.query_key_value(hidden).chunk(3, dim=-1)]
 
     def hooked(self, *parts: Tensor) -> list[Tensor]:
         """Show queries, keys and values as (example, token, head, channel), like other activations."""
@@ -79,26 +79,29 @@ class Attention(MultiHead, ABC):
         self.positions, self.pattern = shape.positions, HookPoint()
         self.gate = nn.Linear(shape.width, shape.heads) if shape.gated else None
         self.out = nn.Linear(shape.width, shape.width, bias=shape.bias)
+        self.caches = type(shape.positions).rotate in (Positions.rotate, RotaryPositions.rotate)
 
     @abstractmethod
-    def mix(self, query: Tensor, key: Tensor, value: Tensor, visible: Visible, hidden: Tensor) -> Tensor:
+    def mix(self, query: Tensor, key: Tensor, value: Tensor, context: Context, hidden: Tensor) -> Tensor:
         """The heads' outputs."""
 
-    def forms_pattern(self, query: Tensor) -> bool:
+    def forms_pattern(self, query: Tensor, context: Context) -> bool:
         """Whether to form the weights of all pairs of tokens: if that is faster, or someone looks at them."""
-        return self.pattern.visitor is not None or query.shape[-2] <= _EXPLICIT_TOKENS
+        return context.cache is None and (self.pattern.visitor is not None or query.shape[-2] <= _EXPLICIT_TOKENS)
 
-    def forward(self, hidden: Tensor, allowed: Tensor | Visible) -> Tensor:
+    def forward(self, hidden: Tensor, allowed: Tensor | Context) -> Tensor:
+        context, rotate = Context.of(allowed), self.positions.rotate
+        if context.places is not None:
+            rotate = partial(rotate, places=context.places[:, -hidden.shape[1] :])
         query, key, value = self.split_heads(hidden)
-        heads = self.hooked(self.positions.rotate(query), self.positions.rotate(key), value)
-        visible = Visible.of(allowed)
-        if visible.with_queries:
+        heads = self.hooked(rotate(query), rotate(key), value)
+        if context.with_queries:
             apart, joined = "(stream example) head token channel", "example head (stream token) channel"
             query, key, value = (rearrange(part, f"{apart} -> {joined}", stream=2) for part in heads)
             tokens = rearrange(hidden, "(stream example) token ... -> example (stream token) ...", stream=2)
-            mixed = rearrange(self.mix(query, key, value, visible, tokens), f"{joined} -> {apart}", stream=2)
+            mixed = rearrange(self.mix(query, key, value, context, tokens), f"{joined} -> {apart}", stream=2)
         else:
-            mixed = self.mix(heads[0], heads[1], heads[2], visible, hidden)
+            mixed = self.mix(heads[0], heads[1], heads[2], context, hidden)
         mixed = rearrange(
             mixed.unflatten(-1, (*hidden.shape[2:-1], -1)),
             "example head token ... channel -> example token ... head channel",
@@ -115,23 +118,27 @@ class SoftmaxAttentionLayer(Attention):
         super().__init__(shape)
         self.log_scaling, self.qk_norm, self.jitter = log_scaling, qk_norm, jitter
 
-    def mix(self, query: Tensor, key: Tensor, value: Tensor, visible: Visible, hidden: Tensor) -> Tensor:
+    def mix(self, query: Tensor, key: Tensor, value: Tensor, context: Context, hidden: Tensor) -> Tensor:
         if self.qk_norm:
             query, key = (F.rms_norm(each, each.shape[-1:], eps=1e-6).to(value.dtype) for each in (query, key))
         if self.training and self.jitter > 1:
             exponents = 2 * torch.rand(*query.shape[:2], 1, 1, device=query.device) - 1
             query = (query * self.jitter**exponents).to(query.dtype)
-        if self.pattern.visitor is None and (neighbours := visible.few_neighbours(key)) is not None:
+        key, value = context.with_earlier(self, key), context.with_earlier(self, value)
+        is_watched = self.pattern.visitor is not None
+        if not is_watched and (neighbours := context.few_neighbours(key)) is not None:
             return self._mix_neighbours(query, key, value, neighbours)
-        causal = visible.causal and visible.present is None
-        fused = not self.forms_pattern(query) or (self.pattern.visitor is None and not query.is_cpu)
+        fused = not self.forms_pattern(query, context) or not (is_watched or query.is_cpu)
+        causal = context.causal and context.present is None and query.shape == key.shape
         # An explicit mask would rule out flash attention.
-        allowed = None if fused and causal else visible.by_head(hidden, self.heads)
-        query = self._sharpened(query, allowed)
-        if fused or allowed is None:
+        allowed = None if fused and causal else context.by_head(hidden, self.heads)
+        if self.log_scaling:
+            keys = torch.arange(1, key.shape[-2] + 1, device=key.device)
+            query = _sharpened(query, allowed.sum(dim=-1) if allowed is not None else keys if causal else keys[-1])
+        if fused:
             return F.scaled_dot_product_attention(query, key, value, allowed, is_causal=causal)
         weights, sees_a_key = _softmax((query * query.shape[-1] ** -0.5) @ key.mT, allowed)
-        if self.pattern.visitor is not None:
+        if is_watched:
             return self.pattern(weights * sees_a_key).to(value.dtype) @ value
         return weights.to(value.dtype) @ value if causal else weights.to(value.dtype) @ value * sees_a_key
 
@@ -140,20 +147,20 @@ class SoftmaxAttentionLayer(Attention):
         index = (neighbours.clamp(min=0) + key.shape[2] * heads[:, None, None]).flatten()
         # Both become (example, head, query, neighbour, channel).
         key, value = (each.flatten(1, 2).index_select(1, index).unflatten(1, allowed.shape) for each in (key, value))
-        query = self._sharpened(query, allowed) * query.shape[-1] ** -0.5
+        query = (_sharpened(query, allowed.sum(dim=-1)) if self.log_scaling else query) * query.shape[-1] ** -0.5
         weights, sees_a_key = _softmax((query.unsqueeze(-2) * key).sum(dim=-1), allowed)
         return ((weights * sees_a_key).unsqueeze(-1) * value).sum(dim=-2)
 
-    def _sharpened(self, query: Tensor, allowed: Tensor | None) -> Tensor:
-        """Under `log_scaling`, by the number of keys that each query sees. Without `allowed`, the mask is causal."""
-        if not self.log_scaling:
-            return query
-        keys = torch.arange(1, query.shape[-2] + 1, device=query.device) if allowed is None else allowed.sum(dim=-1)
-        return (query * (keys.clamp(min=2).log() / math.log(8)).unsqueeze(-1)).to(query.dtype)
+
+def _sharpened(query: Tensor, keys: Tensor) -> Tensor:
+    """Scaled by the logarithm of the number of keys that each query sees."""
+    return (query * (keys.clamp(min=2).log() / math.log(8)).unsqueeze(-1)).to(query.dtype)
 
 
-def _softmax(scores: Tensor, allowed: Tensor) -> tuple[Tensor, Tensor]:
+def _softmax(scores: Tensor, allowed: Tensor | None) -> tuple[Tensor, Tensor | bool]:
     """Weights on the allowed keys, and whether a query has any. If it has none, its weights mean nothing."""
+    if allowed is None:
+        return scores.softmax(dim=-1), True
     sees_a_key = allowed.any(dim=-1, keepdim=True)
     return (scores + torch.where(allowed | ~sees_a_key, 0.0, -torch.inf)).softmax(dim=-1), sees_a_key
 
@@ -168,11 +175,13 @@ class LinearAttentionLayer(Attention):
         super().__init__(shape)
         self.scale = 1 / shape.length
 
-    def mix(self, query: Tensor, key: Tensor, value: Tensor, visible: Visible, hidden: Tensor) -> Tensor:
-        if visible.causal and not self.forms_pattern(query):
-            return scan(query, visible.unpadded(key), value) * self.scale
-        allowed = visible.by_head(hidden, self.heads)
-        return self.pattern(query @ key.mT * (allowed * self.scale).to(value.dtype)) @ value
+    def mix(self, query: Tensor, key: Tensor, value: Tensor, context: Context, hidden: Tensor) -> Tensor:
+        if context.causal and not self.forms_pattern(query, context):
+            return scan(query, context.unpadded(key), value, memory=context.memory(self)) * self.scale
+        key, value = context.with_earlier(self, key), context.with_earlier(self, value)
+        allowed = context.by_head(hidden, self.heads)
+        scale = self.scale if allowed is None else (allowed * self.scale).to(value.dtype)
+        return self.pattern(query @ key.mT * scale) @ value
 
 
 class DeltaRuleLayer(Attention):
@@ -187,23 +196,24 @@ class DeltaRuleLayer(Attention):
     def __init__(self, shape: MixerShape, product_mask: Mask | None) -> None:
         super().__init__(shape)
         self.step_size, self.product_mask = nn.Linear(shape.width, shape.heads), product_mask
+        self.caches &= product_mask is None
 
-    def mix(self, query: Tensor, key: Tensor, value: Tensor, visible: Visible, hidden: Tensor) -> Tensor:
-        if visible.mask and (self.product_mask or not visible.causal):  # The model's mask is for the other mixers.
-            visible = Visible(self.product_mask or CausalMask(), visible.present, visible.with_queries)
+    def mix(self, query: Tensor, key: Tensor, value: Tensor, context: Context, hidden: Tensor) -> Tensor:
+        if context.mask and (self.product_mask or not context.causal):  # The model's mask is for the other mixers.
+            context = replace(context, mask=self.product_mask or CausalMask(), allowed=None)
         step = reduce(self.step_size(hidden), "example token ... head -> example head token 1", "mean").sigmoid()
         with full_precision(key):  # There is no triangular solve in 16 bits.
             dtype = torch.promote_types(key.dtype, torch.float32)
             query, key, value, step = (each.to(dtype).contiguous() for each in (query, key, value, step))
             inverse_norm = (key.square().sum(dim=-1, keepdim=True) + 1e-4).rsqrt()
             key, value_step = key * inverse_norm, step * inverse_norm
-            if visible.causal and not self.forms_pattern(query):
-                return scan(query, visible.unpadded(key), value_step * value, erase=step)
-            allowed = visible.pairs(hidden).unsqueeze(-3)
+            if context.causal and not self.forms_pattern(query, context):
+                return scan(query, context.unpadded(key), value_step * value, step, memory=context.memory(self))
+            allowed = context.pairs(hidden).unsqueeze(-3)
             overlaps, scores = (step * key) @ key.mT, query @ key.mT * allowed.tril()
 
             def solve(right: Tensor) -> Tensor:  # It reads only what is under the diagonal.
-                lower = overlaps if visible.causal and visible.present is None else overlaps * allowed
+                lower = overlaps if context.causal and context.present is None else overlaps * allowed
                 return torch.linalg.solve_triangular(lower, right, upper=False, unitriangular=True)
 
             if self.pattern.visitor is None:

@@ -9,14 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icl_lightning.errors import UsageError, check_range
-from icl_lightning.nn.attention import MultiHead
-from icl_lightning.nn.masks import CausalMask, Mask, Visible
-from icl_lightning.nn.recurrences import LSTMLayer
+from icl_lightning.nn.context import Context, Layer
+from icl_lightning.nn.masks import CausalMask, Mask, WindowMask
 
 MAX_WIDTH = 16_384
 MAX_LAYERS = 1024
 MAX_PARAMETERS = 4 * 10**9
-_OUR_LAYERS = (MultiHead, LSTMLayer)
 
 
 class _RootMeanSquare(nn.Module):
@@ -97,16 +95,16 @@ class Block(nn.Module):
         self.attention_norm, self.attention = NORMS[norm](width), attention
         self.mlp_norm, self.mlp = NORMS["none" if mlp is None else norm](width), mlp
 
-    def forward(self, hidden: Tensor, allowed: Tensor | Visible) -> Tensor:
+    def forward(self, hidden: Tensor, allowed: Tensor | Context) -> Tensor:
         """A user's layer gets `allowed` as booleans for all pairs of tokens, unless it sets `reads_mask = False`."""
-        hidden = self.convolution(hidden)
-        wants_pairs = getattr(self.attention, "reads_mask", not isinstance(self.attention, _OUR_LAYERS))
-        if isinstance(allowed, Visible) and wants_pairs:
-            allowed = allowed.pairs(hidden)
-        hidden = self._add(hidden, self.attention_norm, self.attention, allowed)
+        context = Context.of(allowed)
+        hidden = context.apply(self.convolution, hidden)
+        wants_pairs = getattr(self.attention, "reads_mask", not isinstance(self.attention, Layer))
+        told = context.pairs(hidden) if wants_pairs else context
+        hidden = self._add(hidden, self.attention_norm, self.attention, told)
         return hidden if self.mlp is None else self._add(hidden, self.mlp_norm, self.mlp)
 
-    def _add(self, hidden: Tensor, norm: nn.Module, layer: nn.Module, *arguments: Tensor | Visible) -> Tensor:
+    def _add(self, hidden: Tensor, norm: nn.Module, layer: nn.Module, *arguments: Tensor | Context) -> Tensor:
         added = layer(hidden if self.post_norm else norm(hidden), *arguments)
         if isinstance(norm, ScaleFree):
             added = added * norm.size(hidden)
@@ -122,20 +120,22 @@ class Stack(nn.Module):
         self.positions, self.blocks, self.norm, self.mask = positions, nn.ModuleList(blocks), norm, mask
 
     @property
-    def causal(self) -> bool:
-        return type(self.mask) is CausalMask
+    def caches(self) -> bool:
+        """Whether later tokens are known to change nothing at earlier ones."""
+        return type(self.mask) in (CausalMask, WindowMask)
 
-    def forward(self, hidden: Tensor, present: Tensor | None = None, with_queries: bool = False) -> Tensor:
-        """`present` and `with_queries` are as in `Visible`. The second stream is the second half of the examples."""
-        hidden, visible = self.positions(hidden), Visible(self.mask, present, with_queries)
+    def forward(self, hidden: Tensor, context: Context | Tensor | None = None) -> Tensor:
+        """In place of a context, booleans (example, token) may say what is not padding."""
+        context = context if isinstance(context, Context) else Context(self.mask, context)
+        hidden = context.apply(self.positions, hidden)
         for block in self.blocks:
-            hidden = block(hidden, visible)
+            hidden = block(hidden, context)
         return self.norm(hidden)
 
     def initialise(self, std: float) -> None:
         """GPT-2's normal weights and zero biases. A user's mixer keeps the weights that it was built with."""
         layers = (block.get_submodule("attention") for block in self.blocks)
-        kept = {part for layer in layers if not isinstance(layer, _OUR_LAYERS) for part in layer.modules()}
+        kept = {part for layer in layers if not isinstance(layer, Layer) for part in layer.modules()}
         for name, module in self.named_modules():
             if isinstance(module, nn.Linear | nn.Embedding) and module not in kept:
                 # What writes to the residual stream starts smaller, so that the stream does not grow with depth.

@@ -7,12 +7,10 @@ from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Batch, Predictor, Spec, check_predictions
 from icl_lightning.core.evaluation import predict
+from icl_lightning.core.model import Model
 from icl_lightning.core.randomness import seeded
 from icl_lightning.core.task import Task
 from icl_lightning.errors import Leak, UsageError
-from icl_lightning.nn.loop.halting import ConvergenceHalting, FixedHalting, HaltingRule, OracleHalting, at_positions
-from icl_lightning.nn.loop.learned_halting import TrainableHalting
-from icl_lightning.nn.loop.model import LoopedModel
 from icl_lightning.nn.masks import Mask
 from icl_lightning.nn.sequence import SequenceModel
 from icl_lightning.nn.transformer import Transformer
@@ -41,10 +39,10 @@ def check_no_leak(predictor: Predictor | Mask, task: Task, *, max_positions: int
             predictor = Transformer(spec, layers=2, width=16, heads=2, init_std=0.3, mask=predictor)
         if isinstance(predictor, nn.Module):
             predictor = _without_zero_weights(predictor)
-    if isinstance(predictor, LoopedModel):  # The rule is checked by itself, since a change seldom flips a stop.
+    if isinstance(predictor, Model):  # A halting rule is checked by itself, since a change seldom flips a stop.
         if spec.reveals_answers:
             _check_halting(predictor, batch, other)
-        predictor.halting = FixedHalting(_LOOPS)
+        predictor = predictor.with_loops(_LOOPS)
 
     def outputs(batch: Batch) -> Tensor:
         with seeded(0):  # A model with noise gets the same noise in every call.
@@ -83,31 +81,20 @@ def check_no_leak(predictor: Predictor | Mask, task: Task, *, max_positions: int
 
 
 @torch.no_grad()
-def _check_halting(model: LoopedModel, batch: Batch, other: Batch) -> None:
+def _check_halting(model: Model, batch: Batch, other: Batch) -> None:
     """Refuse a rule that chooses a whole example's loop, and can see an answer while it chooses."""
-    rule, spec = model.eval().halting, model.spec
+
+    def evidence(batch: Batch) -> dict[str, Tensor]:
+        with seeded(0):
+            return model.eval().stop_evidence(batch.to(model.device), _LOOPS)
+
     later = batch.scored.cumsum(dim=-1) - batch.scored.long() > 0  # After the first scored position.
-    if rule.stops_positions(spec.reveals_answers) or type(rule) in (FixedHalting, OracleHalting) or not later.any():
-        return
-    changed = _changed(batch, other, later, spec)
-    if _differ(_judgements(model, rule, batch), _judgements(model, rule, changed)):
-        raise Leak(
-            f"The model can see the answer: {type(rule).__name__} chooses one loop for a whole example, from later "
-            "inputs that hold earlier answers. Set the rule's per to 'position', or score only the last position."
-        )
-
-
-def _judgements(model: LoopedModel, rule: HaltingRule, batch: Batch) -> Tensor:
-    """What a rule makes of each of the first loops. Where it is known, the number behind a decision to stop."""
-    found = []
-    with seeded(0):
-        for _, state, _ in model.loop(batch.inputs.to(next(model.parameters()).device)).states(FixedHalting(_LOOPS)):
-            found.append(rule.doubt(state))
-            if isinstance(rule, TrainableHalting):
-                found.append(rule(at_positions(state.hidden, state), state.answer))
-            if isinstance(rule, ConvergenceHalting):
-                found.append((state.hidden - state.previous).norm(dim=(1, 2)))
-    return torch.stack([each.double() for each in found])
+    for rule, found in evidence(batch).items():
+        if _differ(found, evidence(_changed(batch, other, later, model.spec))[rule]):
+            raise Leak(
+                f"The model can see the answer: {rule} chooses one loop for a whole example, from later inputs "
+                "that hold earlier answers. Set the rule's per to 'position', or score only the last position."
+            )
 
 
 def _without_zero_weights(module: nn.Module) -> nn.Module:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from icl_lightning.config.describe import Recorded
 from icl_lightning.errors import UsageError, check_range
+from icl_lightning.nn.context import Context, Layer
 
 
 class Positions(Recorded):
@@ -15,8 +16,11 @@ class Positions(Recorded):
         """A module that acts once on the hidden state (example, token, width), for up to `length` tokens."""
         return nn.Identity()
 
-    def rotate(self, heads: Tensor) -> Tensor:
-        """Acts on the queries and on the keys (example, head, token, channel) of every layer."""
+    def rotate(self, heads: Tensor, places: Tensor | None = None) -> Tensor:
+        """Acts on the queries and on the keys (example, head, token, channel) of every layer.
+
+        Ours get the tokens' `places` (example, token) beside a cache. A subclass's `rotate(heads)` needs none.
+        """
         return heads
 
 
@@ -51,27 +55,31 @@ class RotaryPositions(Positions):
         check_range("base", base, 1)
         self.base = base
 
-    def rotate(self, heads: Tensor) -> Tensor:
+    def rotate(self, heads: Tensor, places: Tensor | None = None) -> Tensor:
         tokens, channels = heads.shape[-2:]
         if channels % 2:
             raise UsageError(f"Rotary positions need an even width / heads, but it is {channels}.")
         speeds = self.base ** (-torch.arange(0, channels, 2, device=heads.device) / channels)
-        angles = torch.outer(torch.arange(tokens, device=heads.device), speeds)
+        angles = speeds * (torch.arange(tokens, device=heads.device) if places is None else places[:, None])[..., None]
         cos, sin = angles.cos(), angles.sin()
         first, second = rearrange(heads, "... (half pair) -> half ... pair", half=2)
         return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1).to(heads.dtype)
 
 
-class _PositionTable(nn.Module):
+class _PositionTable(Layer):
     def __init__(self, length: int, width: int) -> None:
         super().__init__()
         self.table = nn.Embedding(length, width)
 
-    def forward(self, hidden: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, context: Context | None = None) -> Tensor:
         tokens, room = hidden.shape[1], self.table.num_embeddings
+        places: Tensor | slice = slice(tokens)
+        if context and context.places is not None:
+            places = context.places[:, -tokens:].clamp(min=0)
+            tokens = int(places.max()) + 1
         if tokens > room:
             raise UsageError(
                 f"The input has {tokens} tokens, but the model's learned positions stop at {room}. "
                 "Train with RotaryPositions or NoPositions to go further."
             )
-        return hidden + self.table.weight[:tokens]
+        return hidden + self.table.weight[places]

@@ -8,7 +8,7 @@ from einops import rearrange, repeat
 from torch import Tensor, nn
 
 from icl_lightning.nn.attention import MixerShape, MultiHead
-from icl_lightning.nn.masks import Visible
+from icl_lightning.nn.context import Context
 from icl_lightning.nn.recurrences import ShortConvolution
 from icl_lightning.nn.scan import scan
 
@@ -27,8 +27,8 @@ class Decay(nn.Module):
         )
         self.A_log._no_weight_decay = self.dt_bias._no_weight_decay = True  # type: ignore[attr-defined]
 
-    def forward(self, hidden: Tensor, visible: Visible) -> tuple[Tensor, Tensor]:
-        dt = visible.unpadded(F.softplus(self.project(hidden) + self.dt_bias).mT.unsqueeze(-1))
+    def forward(self, hidden: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        dt = context.unpadded(F.softplus(self.project(hidden) + self.dt_bias).mT.unsqueeze(-1))
         return dt, -self.A_log.exp()[:, None, None] * dt
 
 
@@ -40,9 +40,9 @@ class PublishedLayer(MultiHead):
         self.sizes, span = sizes, 4 if shape.convolution is None else shape.convolution
         self.convolution = ShortConvolution(sum(sizes), span, convolution_bias) if span else nn.Identity()
 
-    def project(self, hidden: Tensor, visible: Visible) -> list[Tensor]:
-        projected = visible.unpadded(self.query_key_value(hidden).unsqueeze(1)).squeeze(1)
-        return list(F.silu(self.convolution(projected)).split(self.sizes, dim=-1))
+    def project(self, hidden: Tensor, context: Context) -> list[Tensor]:
+        blended = context.apply(self.convolution, self.query_key_value(hidden))
+        return list(F.silu(blended).split(self.sizes, dim=-1))
 
 
 class Mamba2Layer(PublishedLayer):
@@ -56,13 +56,13 @@ class Mamba2Layer(PublishedLayer):
         self.gate, self.norm = nn.Linear(shape.width, inner, bias=shape.bias), nn.RMSNorm(inner, _NORM_EPS)
         self.out = nn.Linear(inner, shape.width, bias=shape.bias)
 
-    def forward(self, hidden: Tensor, allowed: Tensor | Visible) -> Tensor:
-        visible = Visible.of(allowed)
-        query, key, value = self.project(hidden, visible)
+    def forward(self, hidden: Tensor, allowed: Tensor | Context) -> Tensor:
+        context = Context.of(allowed)
+        query, key, value = self.project(hidden, context)
         value = rearrange(value, "example token (head channel) -> example head token channel", head=self.heads)
         query, key, value = self.hooked(query.unsqueeze(1), key.unsqueeze(1), value)
-        dt, log_decay = self.decay(hidden, visible)
-        mixed = scan(query, key, dt * value, log_decay=log_decay) + self.D[:, None, None] * value
+        dt, log_decay = self.decay(hidden, context)
+        mixed = scan(query, key, dt * value, None, log_decay, context.memory(self)) + self.D[:, None, None] * value
         mixed = rearrange(mixed, "example head token channel -> example token (head channel)").to(hidden.dtype)
         return self.out(self.norm(mixed * F.silu(self.gate(hidden))))
 
@@ -82,23 +82,24 @@ class DeltaNetLayer(PublishedLayer):
         self.norm = nn.RMSNorm(shape.width // shape.heads, _NORM_EPS)
         self.out = nn.Linear(shape.width, shape.width, bias=shape.bias)
 
-    def forward(self, hidden: Tensor, allowed: Tensor | Visible) -> Tensor:
-        visible = Visible.of(allowed)
+    def forward(self, hidden: Tensor, allowed: Tensor | Context) -> Tensor:
+        context = Context.of(allowed)
         *parts, step = (
             rearrange(part, "example token (head channel) -> example head token channel", head=self.heads)
-            for part in (*self.project(hidden, visible), self.largest_step * self.step_size(hidden).sigmoid())
+            for part in (*self.project(hidden, context), self.largest_step * self.step_size(hidden).sigmoid())
         )
         query, *parts = self.hooked(*parts)
         # Each update is a token of its own to the scan. The decay comes before the first, and the read after the last.
         key, value, step = (
             rearrange(part, "... token (update channel) -> ... (token update) channel", update=self.updates)
-            for part in (*parts, visible.unpadded(step))
+            for part in (*parts, context.unpadded(step))
         )
         query = repeat(_unit(query), "... token channel -> ... (token update) channel", update=self.updates)
         log_decay = None
         if self.decay is not None:
-            log_decay = F.pad(self.decay(hidden, visible)[1], (0, self.updates - 1)).flatten(-2).unsqueeze(-1)
-        mixed = scan(query, _unit(key), step * value, step, log_decay)[:, :, self.updates - 1 :: self.updates]
+            log_decay = F.pad(self.decay(hidden, context)[1], (0, self.updates - 1)).flatten(-2).unsqueeze(-1)
+        mixed = scan(query, _unit(key), step * value, step, log_decay, context.memory(self))
+        mixed = mixed[:, :, self.updates - 1 :: self.updates]
         mixed = self.norm((mixed * key.shape[-1] ** -0.5).to(hidden.dtype))
         mixed = rearrange(mixed, "example head token channel -> example token (head channel)")
         return self.out(mixed if self.gate is None else mixed * F.silu(self.gate(hidden)))

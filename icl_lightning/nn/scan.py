@@ -14,17 +14,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from icl_lightning.core.hardware import full_precision
+from icl_lightning.nn.cache import Memory
 
 CHUNK = 32
 
 
 def scan(
-    query: Tensor, key: Tensor, value: Tensor, erase: Tensor | None = None, log_decay: Tensor | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    erase: Tensor | None = None,
+    log_decay: Tensor | None = None,
+    memory: Memory | None = None,
 ) -> Tensor:
-    """All o_t, from (example, head, token, channel). b and log a have one channel, and are 0 by default."""
+    """All o_t, from (example, head, token, channel). b and log a have one channel, and are 0 by default.
+
+    With a `memory`, the state goes on from what that holds, and is left there.
+    """
     tokens, dtype = key.shape[-2], torch.promote_types(value.dtype, torch.float32)
     chunks = 1 if tokens <= 2 * CHUNK else -(-tokens // CHUNK)
-    size = -(-tokens // chunks)
+    size, needs_state = -(-tokens // chunks), chunks > 1 or memory is not None
 
     def chunked(part: Tensor) -> Tensor:
         part = F.pad(part, (0, 0, 0, chunks * size - tokens)) if chunks * size > tokens else part
@@ -39,11 +48,11 @@ def scan(
         since_start = log_decay.cumsum(dim=-2).exp()
         if erase is not None:  # (I + strictly_lower(b K K^T kept)) U = V - b K since_start S^T
             erased = chunked(erase) * key
-            right = value if chunks == 1 else torch.cat([value, erased * since_start], dim=-1)
+            right = torch.cat([value, erased * since_start], dim=-1) if needs_state else value
             solved = torch.linalg.solve_triangular(erased @ key.mT * kept, right, upper=False, unitriangular=True)
             value, recalled = solved.tensor_split([value.shape[-1]], dim=-1)
         scores = query @ key.mT * kept
-        if chunks == 1:
+        if not needs_state:
             return (scores @ value).squeeze(2)
 
         # A whole chunk takes the transposed state to `carried @ state + added`.
@@ -51,9 +60,11 @@ def scan(
         carried, added = since_start[..., -1:, :], written @ value
         if erase is not None:
             carried = carried * torch.eye(key.shape[-1], device=key.device) - written @ recalled
-        states = [torch.zeros_like(added[:, :, 0])]
-        for carry, add in zip(carried.unbind(2)[:-1], added.unbind(2)[:-1], strict=True):
+        states = [torch.zeros_like(added[:, :, 0]) + (memory.held if memory else 0)]
+        for carry, add in zip(carried.unbind(2), added.unbind(2), strict=True):
             states.append(torch.addcmul(add, carry, states[-1]) if erase is None else carry @ states[-1] + add)
-        state = torch.stack(states, dim=2)
+        if memory:
+            memory.held = states[-1]
+        state = torch.stack(states[:-1], dim=2)
         value = value if erase is None else value - recalled @ state
         return (scores @ value + since_start * (query @ state)).flatten(2, 3)[:, :, :tokens]

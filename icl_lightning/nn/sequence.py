@@ -7,11 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Batch, Spec, query_by_query
+from icl_lightning.core.decoder import Decoder, leading_padding, rolled
 from icl_lightning.core.hardware import avoids_waiting, full_precision
 from icl_lightning.core.model import Model
 from icl_lightning.errors import check_range
 from icl_lightning.nn.blocks import MAX_WIDTH, Stack
+from icl_lightning.nn.cache import Cache
+from icl_lightning.nn.context import Context
 from icl_lightning.nn.read_in import Layout, ReadIn
+
+# What our models hold of torch's. None of these passes anything between tokens by itself.
+_TORCH_PARTS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Identity, nn.ModuleList, nn.RNNBase)
 
 
 class SequenceModel(Model):
@@ -37,48 +43,104 @@ class SequenceModel(Model):
     ) -> None:
         super().__init__(spec, **kwargs)
         check_range("width", width, 1, MAX_WIDTH)
-        self.read_in = ReadIn(spec, width, tokens, soft_signs)
-        self.backbone = backbone
-        self.read_out = nn.Linear(width, spec.output_size)
+        read_in, read_out = ReadIn(spec, width, tokens, soft_signs), nn.Linear(width, spec.output_size)
+        if not isinstance(backbone, nn.Module):  # A transformer builds its blocks for the read-in's number of tokens.
+            backbone = backbone(read_in.max_tokens)
+        self.read_in, self.backbone, self.read_out = read_in, backbone, read_out
         self._takes_embeddings = "inputs_embeds" in inspect.signature(backbone.forward).parameters
         if self._takes_embeddings and hasattr(backbone, "get_input_embeddings"):
             backbone.get_input_embeddings().requires_grad_(False)  # type: ignore[operator]  # DDP refuses unused weights.
 
     def forward(self, batch: Batch) -> Tensor:
-        return self._outputs(batch) if batch.queries is None else self._query_outputs(batch)
+        return self._predict(batch) if batch.queries is None else self._predict_queries(batch)
 
-    def _outputs(self, batch: Batch) -> Tensor:
-        return self._predict(self._run_backbone(self._embed(batch.inputs), self._unpadded(batch.inputs)))
+    def outputs(self, hidden: Tensor) -> Tensor:
+        """Predictions or logits, each from the last hidden state at its own position (example, position, width)."""
+        with full_precision(hidden):
+            return self.read_out(hidden.to(self.read_out.weight.dtype))
 
-    def _query_outputs(self, batch: Batch) -> Tensor:
-        return query_by_query(self._outputs, batch)
+    def decoder(self, loops: Tensor | None = None) -> Decoder:
+        return CachedDecoder(self, loops) if self._caches() else super().decoder(loops)
 
-    def _run_backbone(self, hidden: Tensor, present: Tensor | None) -> Tensor:
+    def _caches(self) -> bool:
+        """Whether a cache gives what `forward` gives. It would miss whatever a user's part passes between tokens."""
+        _, *parts = self.modules()
+        known = all(type(part) in _TORCH_PARTS or type(part).__module__.startswith(__package__) for part in parts)
+        is_plain = isinstance(self.backbone, Stack) and type(self).forward is SequenceModel.forward
+        return known and is_plain and all(getattr(part, "caches", True) for part in parts)
+
+    def _predict(self, batch: Batch) -> Tensor:
+        return self._read(self._run_backbone(self._embed(batch.inputs), self._context(batch.inputs)))
+
+    def _predict_queries(self, batch: Batch) -> Tensor:
+        return query_by_query(self._predict, batch)
+
+    def _decode(self, embedded: Tensor, context: Context, loops: Tensor | None) -> Tensor:
+        """The last hidden state of new tokens, under a context with a cache."""
+        return self._run_backbone(embedded, context)
+
+    def _run_backbone(self, hidden: Tensor, context: Context) -> Tensor:
         if isinstance(self.backbone, Stack):
-            return self.backbone(hidden, present)
+            return self.backbone(hidden, context)
         if self._takes_embeddings:
-            return self.backbone(inputs_embeds=hidden, attention_mask=present)[0]
+            return self.backbone(inputs_embeds=hidden, attention_mask=context.present)[0]
         output = self.backbone(hidden)
         return output[0] if isinstance(output, tuple) else output
 
-    def _unpadded(self, inputs: Tensor) -> Tensor | None:
-        """Booleans (example, token), false on padding. None if it is known that no token could see padding."""
-        if self.spec.padding_token is None:
-            return None
-        present, _ = self.spec.regions(inputs)
-        causal = isinstance(self.backbone, Stack) and self.backbone.causal
-        # A prediction may wait for a GPU once, since without a mask it can use the fastest kernels.
-        may_look = not avoids_waiting(inputs) or not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-        if may_look and (present[:, 1:] <= present[:, :-1] if causal else present).all():
-            return None
-        stride = self.read_in.stride
-        return present.repeat_interleave(stride, dim=1)[:, stride - 1 :]
+    def _context(self, inputs: Tensor) -> Context:
+        """It tells of padding unless it is known that no token could see any."""
+        context = Context(self.backbone.mask if isinstance(self.backbone, Stack) else None, tokens=inputs)
+        if self.spec.padding_token is not None:
+            present, _ = self.spec.regions(inputs)
+            # A prediction may wait for a GPU once, since without a mask it can use the fastest kernels.
+            may_look = not avoids_waiting(inputs) or not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+            if not (may_look and (present[:, 1:] <= present[:, :-1] if context.causal else present).all()):
+                context.present = present.repeat_interleave(self.read_in.stride, dim=1)[:, self.read_in.stride - 1 :]
+        return context
 
-    def _embed(self, inputs: Tensor, context: Tensor | None = None) -> Tensor:
+    def _embed(self, inputs: Tensor, earlier: Tensor | None = None) -> Tensor:
         # bfloat16 keeps 8 bits, too few for errors near 1e-4, so both ends and the residual stream stay in float32.
         with full_precision(inputs):
-            return self.read_in(inputs, context)
+            return self.read_in(inputs, earlier)
 
-    def _predict(self, hidden: Tensor) -> Tensor:
-        with full_precision(hidden):
-            return self.read_out(hidden[:, :: self.read_in.stride].to(self.read_out.weight.dtype))
+    def _read(self, hidden: Tensor) -> Tensor:
+        """The outputs, from the tokens that make a prediction. The last token always does."""
+        stride = self.read_in.stride
+        return self.outputs(hidden[:, (hidden.shape[1] - 1) % stride :: stride])
+
+
+class CachedDecoder(Decoder):
+    """A decoder whose layers keep what they need of the earlier tokens, and see only the new ones."""
+
+    hidden: Tensor
+    """The state (example, new token, width) that the latest outputs were read from."""
+
+    def __init__(self, model: SequenceModel, loops: Tensor | None) -> None:
+        super().__init__(model, model.spec, loops)
+        self.model, self.cache, self.has_padding = model, Cache(), False
+
+    def feed(self, inputs: Tensor, embedded: Tensor | None = None) -> Tensor:
+        """`embedded` (example, new token, width) takes the read-in's place, as when `hidden` is fed back."""
+        model, cache = self.model, self.cache
+        cache.start_pass()
+        rows, last_place = cache.memory("inputs").extend(inputs, axis=1), cache.memory("last place")
+        if rows.shape == inputs.shape:  # The prompts. Each is embedded and counted from its own first token.
+            padding = leading_padding(inputs, self.spec)
+            read, last_place.held = rolled(model._embed(rolled(inputs, -padding)), padding), -1 - padding
+        else:  # A token may hold something of the position before its own.
+            read = model._embed(rows[:, -1 - inputs.shape[1] :])[:, 1:]
+        places = last_place.held + torch.arange(1, 1 + read.shape[1], device=read.device)
+        last_place.held, places = places[:, -1:], cache.memory("places").extend(places, axis=1)
+
+        context = Context(model.backbone.mask, None, rows, places, cache)  # type: ignore[arg-type]
+        if self.spec.padding_token is not None:
+            is_real = inputs != self.spec.padding_token
+            present = cache.memory("present").extend(is_real, axis=1)
+            self.has_padding = self.has_padding or not is_real.all()
+            context.present = present if self.has_padding else None
+        self.hidden = model._decode(read if embedded is None else embedded, context, self.loops)
+        return model._read(self.hidden)
+
+    def select(self, examples: Tensor) -> None:
+        super().select(examples)
+        self.cache.select(examples)

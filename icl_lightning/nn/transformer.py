@@ -1,6 +1,7 @@
 """The transformer. GPT-2 and a purely linear transformer are both settings of it."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -33,27 +34,27 @@ class _Blocks:
     dropout: float
     init_std: float
 
-    def stack(self, layers: int) -> Stack:
-        shape = self.shape
+    def stack(self, layers: int, length: int) -> Stack:
+        shape = replace(self.shape, length=length)
         check_size(layers, shape.width, shape.heads, self.mlp_ratio, self.init_std)
-        blocks = [self._block(layer) for layer in range(layers)]
+        blocks = [self._block(replace(shape, layer=layer)) for layer in range(layers)]
         last = NORMS[self.norm if self.final_norm else "none"](shape.width)
         stack = Stack(shape.positions.embedding(shape.length, shape.width), blocks, last, self.mask)
         stack.initialise(self.init_std)
         return stack
 
-    def _block(self, layer: int) -> Block:
-        mixer, shape, width = self.mixers[layer % len(self.mixers)], self.shape, self.shape.width
+    def _block(self, shape: MixerShape) -> Block:
+        mixer, width = self.mixers[shape.layer % len(self.mixers)], shape.width
         span = 0 if "convolution" in mixer.supports else shape.convolution
         blend = ShortConvolution(width, span) if span else nn.Identity()
-        if not isinstance(built := mixer.build(replace(shape, layer=layer)), nn.Module):
+        if not isinstance(built := mixer.build(shape), nn.Module):
             raise UsageError(f"{type(mixer).__name__}.build must return a torch.nn.Module, not {built!r}.")
         mlp = MLP(width, self.mlp_ratio * width, shape.bias, self.gated_mlp) if self.mlp_ratio else None
         return Block(width, blend, built, mlp, self.norm, self.post_norm, self.dropout)
 
 
-class Transformer(SequenceModel):
-    """A transformer.
+class WithBlocks:
+    """A transformer's arguments. It makes blocks of them, as the backbone of the model that it is mixed into.
 
     Args:
         layers: Number of blocks.
@@ -79,8 +80,10 @@ class Transformer(SequenceModel):
         tokens: How the task's positions become tokens.
     """
 
+    _blocks: _Blocks
+
     def __init__(
-        self,
+        self: Any,
         spec: Spec,
         *,
         layers: int = 4,
@@ -114,31 +117,36 @@ class Transformer(SequenceModel):
         if post_norm and norm in ("none", "scale-free"):
             raise UsageError(f"post_norm=true needs a norm that bounds the state, not {norm}. Set post_norm to false.")
         check_range("dropout", dropout, 0, 0.99)
-        # The stack needs the read-in's number of tokens, so it replaces this backbone below.
-        super().__init__(spec, backbone=nn.Identity(), width=width, tokens=tokens, **kwargs)
-        if norm == "scale-free":
-            for end in (self.read_in.linear, self.read_out):
-                end.register_parameter("bias", None)
         shape = MixerShape(
             width=width,
             heads=heads,
-            length=self.read_in.max_tokens,
+            length=spec.max_length,
             positions=positions,
             bias=bias,
             gated=gated,
             convolution=convolution,
         )
-        self._blocks = _Blocks(
-            shape, mixers, mask, mlp_ratio, gated_mlp, norm, post_norm, final_norm, dropout, init_std
-        )
-        self.backbone = stack = self._blocks.stack(layers)
-        only_attends = all(isinstance(block.attention, Attention) for block in stack.blocks) and not convolution
-        self.reads_queries = only_attends and not isinstance(mask, NeighbourMask)
+        blocks = _Blocks(shape, mixers, mask, mlp_ratio, gated_mlp, norm, post_norm, final_norm, dropout, init_std)
+        super().__init__(spec, backbone=partial(blocks.stack, layers), width=width, tokens=tokens, **kwargs)  # type: ignore[call-arg]
+        self._blocks = blocks
+        if norm == "scale-free":
+            self.read_in.linear.bias = self.read_out.bias = None
 
-    def _query_outputs(self, batch: Batch) -> Tensor:
+
+class Transformer(WithBlocks, SequenceModel):
+    """A transformer. `WithBlocks` explains its arguments."""
+
+    backbone: Stack
+
+    @property
+    def reads_queries(self) -> bool:
         """Attention answers all shifted queries in one pass."""
+        only_attends = all(isinstance(block.attention, Attention) for block in self.backbone.blocks)
+        return only_attends and not (self._blocks.shape.convolution or isinstance(self.backbone.mask, NeighbourMask))
+
+    def _predict_queries(self, batch: Batch) -> Tensor:
         if batch.queries is None or not self.reads_queries:
-            return super()._query_outputs(batch)
-        streams = torch.cat([self._embed(batch.inputs), self._embed(batch.queries, context=batch.inputs)])
-        hidden = self.backbone(streams, self._unpadded(batch.inputs), with_queries=True)
-        return self._predict(hidden[len(batch.inputs) :])
+            return super()._predict_queries(batch)
+        streams = torch.cat([self._embed(batch.inputs), self._embed(batch.queries, earlier=batch.inputs)])
+        hidden = self.backbone(streams, replace(self._context(batch.inputs), with_queries=True))
+        return self._read(hidden[len(batch.inputs) :])

@@ -5,6 +5,7 @@ import sys
 import warnings
 from time import perf_counter, process_time
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from lightning import Callback, LightningModule, Trainer
@@ -15,8 +16,7 @@ from icl_lightning.core.checkpoints import Checkpoint
 from icl_lightning.core.evaluation import predict
 from icl_lightning.core.model import Model, divisor
 from icl_lightning.core.task import Task
-from icl_lightning.errors import UsageError, root_cause
-from icl_lightning.nn.loop.model import LoopedModel
+from icl_lightning.errors import root_cause
 from icl_lightning.nn.transformer import Transformer
 
 _MAX_COUNTED_STEPS = 32
@@ -96,10 +96,9 @@ def _step_flops(model: Model, task: Task, step: int) -> float:
     at_most = max(1, min(_MAX_COUNTED_EXAMPLES, 2**24 // length**2))  # Unfused attention holds length x length.
     part = batch.select(slice(None, None, math.ceil(examples / at_most)))
     own_step = type(model).training_step is not Model.training_step
-    if own_step and isinstance(model, LoopedModel):
-        raise UsageError("Outside a trainer, a training_step has no step to count loops for. Override training_loss.")
     with (
         warnings.catch_warnings(action="ignore"),  # `self.log` warns that there is no trainer.
+        patch.object(type(model), "global_step", step),  # Without one it would be 0, and a loop schedule reads it.
         torch.enable_grad(),
         # The counter takes fused attention on a CPU, and fused LSTMs anywhere, to cost nothing.
         sdpa_kernel(SDPBackend.MATH),

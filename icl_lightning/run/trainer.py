@@ -21,7 +21,6 @@ from icl_lightning.core.hardware import default_accelerator, has_fast_bfloat16, 
 from icl_lightning.core.stream import check_epochs, check_trainer
 from icl_lightning.core.task import Task
 from icl_lightning.errors import UsageError, check_range, root_cause
-from icl_lightning.nn.loop.model import LoopedModel
 from icl_lightning.run.ranks import check_launch, is_lone_slurm_task
 from icl_lightning.run.recipe import Recipe
 
@@ -227,12 +226,11 @@ class Compiler(Callback):
     def __init__(self, task: Task) -> None:
         self.task = task
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         last_step = trainer.max_steps - 1
         batch = self.task.batch("train", last_step)
         self.full_size = batch.inputs.shape[1:]
-        grows = isinstance(pl_module, LoopedModel) and torch.is_tensor(pl_module.loops.counts(batch, last_step))
-        self.sizes_vary = grows and pl_module.device.type == "cpu"
+        self.sizes_vary = pl_module.batch_grows(batch, last_step)
         for module in _repeated_parts(pl_module):
             module.compile(dynamic=self.sizes_vary)
 

@@ -8,10 +8,12 @@ from torch.testing import assert_close
 
 import icl_lightning as icl
 from icl_lightning.nn.blocks import MLP
+from icl_lightning.nn.context import Context
 from icl_lightning.nn.read_in import ReadIn
 from icl_lightning.nn.recurrences import ShortConvolution
 
 TASK = icl.FunctionTask(dims=3, points=6)
+CAUSAL = Context(icl.CausalMask())
 MODELS = {
     "lstm": lambda: icl.Transformer(TASK.spec, layers=1, width=8, mixer="lstm"),
     "recurrent": lambda: icl.Transformer(TASK.spec, layers=1, width=8, heads=2, mixer="recurrent"),
@@ -46,13 +48,13 @@ def test_the_gated_recurrence_equals_its_state_update_token_by_token(rng):
     for query, key, value, gate in zip(queries, keys, values, gates, strict=True):
         state = gate[..., None, None] * state + einsum(key, value, "e h k, e h v -> e h k v")
         outputs.append(einsum(query, state, "e h k, e h k v -> e h v").flatten(1) / 3)
-    assert_close(layer(hidden, None), layer.out(torch.stack(outputs, dim=1)), atol=1e-4, rtol=1e-4)
+    assert_close(layer(hidden, CAUSAL), layer.out(torch.stack(outputs, dim=1)), atol=1e-4, rtol=1e-4)
 
 
 def test_the_short_convolution_equals_torchs_depthwise_one(rng):
     layer, hidden = ShortConvolution(8, 3), torch.randn(4, 7, 8, generator=rng)
     expected = F.conv1d(F.pad(hidden.mT, (2, 0)), rearrange(layer.taps, "tap 1 width -> width 1 tap"), groups=8)
-    assert_close(layer(hidden), expected.mT)
+    assert_close(layer(hidden, CAUSAL), expected.mT)
 
 
 def test_a_gated_mlp_can_square_its_input(rng):

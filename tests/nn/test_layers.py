@@ -14,7 +14,7 @@ from icl_lightning import (
     SoftmaxAttention,
     WindowMask,
 )
-from icl_lightning.nn.masks import Visible
+from icl_lightning.nn.context import Context
 from icl_lightning.nn.read_in import ReadIn
 
 
@@ -57,7 +57,7 @@ def test_rotary_positions_multiply_by_complex_phases(rng):
 def test_explicit_attention_equals_the_fused_kernel_even_for_a_query_that_sees_nothing(rng):
     heads = torch.randn(3, 2, 2, 6, 4, generator=rng, requires_grad=True)
     allowed = torch.ones(6, 6, dtype=torch.bool).tril(-1)
-    ours = SoftmaxAttention().build(MixerShape(width=8, heads=2, length=6)).mix(*heads, Visible.of(allowed), None)
+    ours = SoftmaxAttention().build(MixerShape(width=8, heads=2, length=6)).mix(*heads, Context.of(allowed), None)
     fused = F.scaled_dot_product_attention(*heads, attn_mask=allowed)
     assert_close(ours, fused)
     assert_close(*(torch.autograd.grad(mixed.square().sum(), heads) for mixed in (ours, fused)))
@@ -67,5 +67,5 @@ def test_causal_linear_attention_is_a_running_sum_of_outer_products(rng):
     query, key, value = torch.randn(3, 1, 1, 6, 4, generator=rng)
     memory = (key[..., :, None] * value[..., None, :]).cumsum(dim=2)
     attention = LinearAttention().build(MixerShape(width=4, heads=1, length=6))
-    mixed = attention.mix(query, key, value, Visible(CausalMask()), torch.zeros(1, 6))
+    mixed = attention.mix(query, key, value, Context(CausalMask()), torch.zeros(1, 6))
     assert_close(mixed, (query[..., :, None] * memory).sum(dim=-2) / 6)

@@ -82,8 +82,9 @@ def test_a_rule_is_trained_by_adam_and_can_be_swapped_but_not_for_an_untrained_o
     for other in (icl.FixedHalting(3), rule):
         model.halting = other
         assert model.halting is other
+    model.halting = icl.LearnedHalting()
     with pytest.raises(icl.UsageError, match="has no weights"):
-        model.halting = icl.LearnedHalting()
+        model(BATCH)
 
 
 @pytest.mark.parametrize("held", [nn.Linear(16, 1), [nn.Parameter(torch.ones(1))], {"probe": nn.Linear(16, 1)}])
@@ -106,14 +107,14 @@ def test_any_rule_can_be_an_oracle():
     assert torch.equal(model.measurements["loops"], BATCH.loops + 1)
 
 
-def test_training_goes_through_a_subclasss_forward_and_its_own_step_gets_the_whole_loss():
+def test_training_goes_through_a_subclasss_outputs_and_its_own_step_gets_the_whole_loss():
     class Biased(icl.LoopedTransformer):
         def __init__(self, spec, **kwargs):
             super().__init__(spec, **kwargs)
             self.bias = nn.Parameter(torch.zeros(spec.output_size))
 
-        def forward(self, batch):
-            return super().forward(batch) + self.bias
+        def outputs(self, hidden):
+            return super().outputs(hidden) + self.bias
 
     class OwnStep(Biased):
         def training_step(self, batch, batch_idx):
@@ -124,6 +125,23 @@ def test_training_goes_through_a_subclasss_forward_and_its_own_step_gets_the_who
         plain_trainer(max_steps=3).fit(model, TASK)
     assert models[0].bias.all()
     assert_close(*(model.state_dict() for model in models), atol=0, rtol=0)
+
+
+def test_an_override_that_training_would_skip_is_refused():
+    class OwnForward(icl.LoopedTransformer):
+        def forward(self, batch):
+            return 2 * super().forward(batch)
+
+    class OwnLoss(icl.LoopedTransformer):
+        def training_loss(self, batch, step):
+            return 2 * super().training_loss(batch, step)
+
+    assert_close(looped(OwnForward)(BATCH), 2 * looped()(BATCH))
+    with pytest.raises(icl.UsageError, match="OwnForward overrides forward"):
+        looped(OwnForward).training_loss(BATCH, 0)
+    assert_close(looped(OwnLoss).carried_loss(BATCH, 0)[0], 2 * looped().training_loss(BATCH, 0))
+    with pytest.raises(icl.UsageError, match="OwnLoss overrides training_loss"):
+        looped(OwnLoss, carry=icl.Carry()).carried_loss(BATCH, 0)
 
 
 def test_every_weight_has_a_gradient_where_the_window_misses_the_read_in():

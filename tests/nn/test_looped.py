@@ -3,9 +3,10 @@ import math
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import icl_lightning as icl
-from icl_lightning.nn.loop.halted import Loop
+from icl_lightning.nn.loop.predicting import Loop
 
 TASK = icl.CopyTask(length=4, batch_size=8)
 BATCH = TASK.batch("train", 0)
@@ -134,3 +135,47 @@ def test_a_looped_model_is_causal_and_has_the_parameters_of_one_loop():
     model = icl.LoopedTransformer(task.spec, loops=icl.FixedLoops(50), halting=icl.FixedHalting(4), **settings)
     icl.check_no_leak(model, task)
     assert model.state_dict().keys() == icl.Transformer(task.spec, **settings).state_dict().keys()
+
+
+def test_any_model_can_be_asked_for_a_number_of_loops_and_for_each_loops_outputs():
+    model, example = looped(halting=icl.ConvergenceHalting(tolerance=0)), alone(0)
+    expected = by_hand(model, example, 3)
+    for other in (model.with_loops(3), model.with_loops(3, at_most=True)):
+        assert_close(list(other.outputs_by_loop(example)), expected)
+        assert_close(other(example), expected[-1])
+        assert other.read_out.weight is model.read_out.weight
+    assert model.halting.cap is None and model.with_loops(2).with_loops(9, at_most=True).halting.cap == 2
+    *_, last = looped().outputs_by_loop(BATCH)  # These examples stop at different loops.
+    assert_close(last, looped()(BATCH))
+    plain = icl.Transformer(TASK.spec, layers=1, width=8)
+    assert plain.with_loops(3) is plain and not list(plain.outputs_by_loop(BATCH))
+
+
+def test_confidence_tells_loops_apart_whose_probabilities_round_to_one():
+    outputs, everywhere = torch.tensor([[[20.0, 0, 0]], [[0, 60.0, 0]]]), torch.ones(2, 1, dtype=torch.bool)
+    doubt = icl.ConfidenceHalting(per="example").doubt(icl.LoopState(1, *[everywhere] * 3, *[outputs] * 3))
+    assert doubt.tolist() == pytest.approx([2 * math.exp(-20), 2 * math.exp(-60)], rel=1e-5, abs=0)
+
+
+class NoDoubles(TorchDispatchMode):
+    """Apple's GPUs have no float64."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        assert getattr(result, "dtype", None) != torch.float64, operation
+        return result
+
+
+@pytest.mark.parametrize("rule", [*RULES, icl.OracleHalting(), icl.CorrectnessHalting(cap=3, per="position")])
+def test_training_and_predicting_need_no_float64(rule):
+    model = icl.LoopedTransformer(TASK.spec, layers=1, width=8, halting=rule, carry=icl.Carry())
+    with NoDoubles():
+        model.carried_loss(BATCH, 0)[0].backward()
+        assert icl.predict(model, BATCH).isfinite().all()
+        icl.check_no_leak(model, TASK)
+
+
+def test_models_that_share_a_rule_do_not_share_its_mode():
+    first, second = looped(), looped()
+    first.eval()
+    assert all(module.training for module in second.modules())

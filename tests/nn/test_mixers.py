@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from einops import einsum, rearrange
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import icl_lightning as icl
-from icl_lightning.nn.masks import Visible
+from icl_lightning.nn.context import Context
 from icl_lightning.nn.mixers import MixerName, as_mixer
 
 TASK = icl.FunctionTask(dims=3, points=6)
@@ -141,6 +142,48 @@ def test_padding_on_the_left_is_hidden_under_the_causal_mask_too():
     assert_close(model(batch._replace(inputs=F.pad(batch.inputs, (3, 0), value=task.padding)))[:, 3:], model(batch))
 
 
+@pytest.mark.parametrize("mixer", get_args(MixerName))
+@pytest.mark.parametrize("convolution", [None, 3])
+def test_no_mixer_or_convolution_reads_the_padding_before_a_row(mixer, convolution):
+    task, settings = icl.CopyTask(length=4), {"tokens": "plain", "positions": icl.NoPositions(), "init_std": 0.3}
+    model = icl.Transformer(task.spec, layers=2, width=8, mixer=mixer, convolution=convolution, **settings).double()
+    batch = task.encode("011")
+    rows = torch.cat([F.pad(batch.inputs, (left, 4 - left), value=task.padding) for left in (4, 0, 1)])
+    for outputs in model(batch._replace(inputs=rows))[rows != task.padding].chunk(3):
+        assert_close(outputs, model(batch)[0])
+
+
+@pytest.mark.parametrize("mixer", get_args(MixerName))
+@pytest.mark.parametrize("convolution", [0, 3])
+def test_no_mixer_or_convolution_reads_the_padding_inside_a_row(mixer, convolution, rng):
+    settings = {"mixer": mixer, "convolution": convolution, "positions": icl.NoPositions(), "init_std": 0.3}
+    stack = icl.Transformer(TASK.spec, layers=2, width=8, **settings).backbone.double()
+    hidden = torch.randn(1, 9, 8, generator=rng).double().requires_grad_()
+    present = torch.tensor([[0, 1, 1, 0, 0, 1, 0, 1, 1]]).bool()
+    outputs = stack(hidden, present)[present]
+    (gradient,) = torch.autograd.grad(outputs, hidden, torch.randn(outputs.shape, generator=rng).double())
+    assert torch.equal(gradient.any(dim=-1), present)
+    if not convolution:  # For a convolution, padding is a token of zeros.
+        assert_close(outputs, stack(hidden[present][None])[0])
+
+
+@pytest.mark.parametrize("padding", [0, 5])
+@pytest.mark.parametrize("mask", [icl.FullMask(), icl.WindowMask(9), icl.PrefixMask(9), icl.GridMask()])
+def test_long_rows_reach_the_fused_kernel_under_any_mask(mask, padding, rng, monkeypatch):
+    layer = icl.SoftmaxAttention(log_scaling=True).build(icl.MixerShape(width=8, heads=4, length=289))
+    hidden, masks, fused = torch.randn(2, 289, 8, generator=rng), [], F.scaled_dot_product_attention
+    present = torch.arange(289) >= torch.tensor([[padding], [0]]) if padding else None
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: masks.append(a[3]) or fused(*a, **k))
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # Any other kernel raises.
+        found = layer(hidden, Context(mask, present))
+    if not padding and isinstance(mask, icl.FullMask | icl.GridMask):  # A few neighbours are gathered.
+        assert masks == ([None] if isinstance(mask, icl.FullMask) else [])
+    else:
+        assert [allowed.ndim for allowed in masks] == [4]
+    layer.pattern.visitor = lambda pattern: pattern
+    assert_close(found, layer(hidden, Context(mask, present)))
+
+
 def test_plain_causal_attention_asks_the_fused_kernel_for_no_mask(monkeypatch):
     task, calls, fused = icl.FunctionTask(dims=1, points=300), [], F.scaled_dot_product_attention
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: calls.append((a[3], k)) or fused(*a, **k))
@@ -162,7 +205,7 @@ def test_the_lstm_equals_torchs(rng):
     layer = icl.LSTMRecurrence().build(icl.MixerShape(width=8, heads=1, length=5))
     theirs, hidden = nn.LSTM(8, 8, batch_first=True), torch.randn(3, 5, 8, generator=rng)
     theirs.load_state_dict(layer.lstm.state_dict())
-    assert_close(layer(hidden, None), layer.out(theirs(hidden)[0]))
+    assert_close(layer(hidden, Context(icl.CausalMask())), layer.out(theirs(hidden)[0]))
 
 
 def seeded_predictions(**settings):
@@ -220,7 +263,7 @@ def test_a_product_mask_drops_the_delta_rules_products(rng):
         update = step[:, :, t] * (value[:, :, t] - (key[:, :, t] * key[:, :, t - 1]).sum(-1, keepdim=True) * before)
         scores = [(query[:, :, t] * key[:, :, each]).sum(-1, keepdim=True) for each in (t - 1, t)]
         outputs.append((scores[0] * before + scores[1] * update).flatten(1))
-    assert_close(layer(hidden, Visible(icl.CausalMask())), layer.out(torch.stack(outputs, dim=1)))
+    assert_close(layer(hidden, Context(icl.CausalMask())), layer.out(torch.stack(outputs, dim=1)))
 
 
 @pytest.mark.parametrize(("mixer", "span", "taps"), [("mamba2", None, 4), ("deltanet", 2, 2), ("deltanet", 0, 0)])
@@ -235,7 +278,7 @@ def test_a_published_mixer_has_the_models_convolution_inside(mixer, span, taps):
 def test_log_scaling_counts_the_keys_that_a_query_sees(tokens, mask, padding, rng):
     layer = icl.SoftmaxAttention(log_scaling=True).build(icl.MixerShape(width=4, heads=1, length=6))
     hidden = torch.randn(1, tokens, 4, generator=rng)
-    found = layer(hidden, Visible(mask, (torch.arange(tokens) >= padding)[None] if padding else None))
+    found = layer(hidden, Context(mask, (torch.arange(tokens) >= padding)[None] if padding else None))
     query, key, value = layer.query_key_value(hidden[0]).chunk(3, dim=-1)
     for token in (padding, padding + 1, tokens - 2):
         seen = slice(padding, tokens if isinstance(mask, icl.FullMask) else token + 1)
@@ -248,7 +291,7 @@ def test_jitter_scales_the_scores_log_uniformly_and_only_in_training(rng):
     hidden, patterns = torch.randn(1, 2, 4, generator=rng).double().expand(2000, -1, -1), []
     layer.pattern.visitor = lambda pattern: patterns.append(pattern) or pattern
     for training in (True, False):
-        layer.train(training)(hidden, Visible(icl.CausalMask()))
+        layer.train(training)(hidden, Context(icl.CausalMask()))
     query, key, _ = layer.split_heads(hidden)
     gap = (query[:, :, 1] * (key[:, :, 1] - key[:, :, 0])).sum(dim=-1) / math.sqrt(2)
     trained, predicted = (pattern[:, :, 1, 1].logit() / gap for pattern in patterns)  # Each head's factor.

@@ -199,7 +199,7 @@ def test_what_cannot_be_whole_under_a_carry_is_refused():
         small(carry=icl.Carry()).training_loss(MAZES.batch("train", 0), 0)
     for rule in (icl.LearnedHalting(), icl.PonderHalting()):
         with pytest.raises(icl.UsageError, match="CorrectnessHalting"):
-            small(carry=icl.Carry(), halting=rule)
+            small(carry=icl.Carry(), halting=rule).carried_loss(MAZES.batch("train", 0), 0)
 
 
 @pytest.mark.parametrize("accumulated", [1, 4])

@@ -8,14 +8,14 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import icl_lightning as icl
-from icl_lightning.nn.masks import Visible
+from icl_lightning.nn.context import Context
 from icl_lightning.nn.mixers import DeltaNet, DeltaProduct, GatedDeltaNet, Mamba2, as_mixer
 from icl_lightning.nn.scan import CHUNK, scan
 
 PUBLISHED = ["mamba2", "deltanet", "gated-deltanet", "deltaproduct"]
 SCANNED = ["linear", "delta", "recurrent", *PUBLISHED]
 SHAPE = icl.MixerShape(width=8, heads=2, length=9)
-CAUSAL = Visible(icl.CausalMask())
+CAUSAL = Context(icl.CausalMask())
 
 
 def plain_loop(query, key, value, erase, log_decay):
@@ -49,6 +49,7 @@ def test_the_scan_equals_the_loop_in_outputs_and_gradients(tokens, erases, rates
 
 
 def randomised(mixer, rng):
+    torch.manual_seed(0)  # Or the first weights would depend on the tests that ran before.
     layer = as_mixer(mixer).build(SHAPE)
     for parameter in layer.parameters():
         parameter.data += 0.2 * torch.randn(parameter.shape, generator=rng)
@@ -108,7 +109,8 @@ def test_gated_deltanet_equals_that_of_transformers(tokens, rng):
 )
 def test_the_delta_layers_equal_their_papers_updates(mixer, updates, largest, rng):
     layer, hidden = randomised(mixer, rng).double(), torch.randn(3, 25, 8, generator=rng).double()
-    queries, *parts = F.silu(layer.convolution(layer.query_key_value(hidden))).split([8, 8 * updates, 8 * updates], -1)
+    blended = layer.convolution(layer.query_key_value(hidden), CAUSAL)
+    queries, *parts = F.silu(blended).split([8, 8 * updates, 8 * updates], -1)
     parts.append(largest * layer.step_size(hidden).sigmoid())
     keys, values, steps = (rearrange(part, "e t (h u c) -> t u e h c", h=2, u=updates) for part in parts)
     state, outputs = hidden.new_zeros(3, 2, 4, 4), []
@@ -128,14 +130,14 @@ def test_the_delta_layers_equal_their_papers_updates(mixer, updates, largest, rn
 @pytest.mark.parametrize("mixer", ["linear", "delta"])
 def test_our_layers_give_in_chunks_what_they_give_for_all_pairs(mixer, rng):
     layer, hidden = randomised(mixer, rng).double(), torch.randn(2, 301, 8, generator=rng).double()
-    visible = Visible(icl.CausalMask(), present := torch.rand(2, 301, generator=rng) > 0.2)
+    visible = Context(icl.CausalMask(), present := torch.rand(2, 301, generator=rng) > 0.2)
     assert_close(layer(hidden, visible)[present], layer(hidden, visible.pairs(hidden))[present], atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("mixer", PUBLISHED)
 def test_padding_changes_neither_outputs_nor_gradients(mixer, rng):
     layer, hidden = randomised(mixer, rng).double(), torch.randn(1, 90, 8, generator=rng).double().requires_grad_()
-    visible = Visible(icl.CausalMask(), (torch.arange(90) >= 40).unsqueeze(0))
+    visible = Context(icl.CausalMask(), (torch.arange(90) >= 40).unsqueeze(0))
     alone = layer(hidden[:, 40:], CAUSAL)
     for allowed in (visible, visible.pairs(hidden)):
         padded = layer(hidden, allowed)[:, 40:]
@@ -180,7 +182,7 @@ def test_a_whole_models_work_is_linear_in_the_length(mixer):
 def test_every_layer_runs_on_the_meta_device(mixer):
     layer, tokens = as_mixer(mixer).build(SHAPE).to("meta"), 3 if mixer == "lstm" else 260
     hidden = torch.empty(2, tokens, 8, device="meta", requires_grad=True)
-    layer(hidden, Visible(icl.CausalMask(), hidden[..., 0] > 0)).sum().backward()
+    layer(hidden, Context(icl.CausalMask(), hidden[..., 0] > 0)).sum().backward()
     assert hidden.grad.shape == hidden.shape
 
 

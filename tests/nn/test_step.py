@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import icl_lightning as icl
 from icl_lightning.nn import sequence
-from icl_lightning.nn.loop import model as looped
+from icl_lightning.nn.loop import unroll
 
 SMALL = {"layers": 1, "width": 8, "heads": 2}
 COPY = icl.CopyTask(length=4, batch_size=6)
@@ -95,8 +95,8 @@ def test_random_loop_counts_differ_between_steps_and_between_seeds(schedule):
     assert counts(0) == counts(0) and len({counts(seed) for seed in range(4)}) == 4 and len(set(counts(1))) > 3
 
 
-@pytest.mark.parametrize("name", ["learned stop", "ponder", "random loops", "hold", "loss window", "gradient window"])
-def test_training_on_a_prediction_is_refused_where_that_is_not_the_whole_loss(name):
+@pytest.mark.parametrize("name", ["plain", "learned stop", "ponder", "random loops", "hold", "gradient window"])
+def test_training_on_a_prediction_is_refused(name):
     model, batch = small(**CASES[name]), COPY.batch("train", 0)
     with pytest.raises(icl.UsageError, match="training_loss"):
         model.loss(model(batch), batch).backward()
@@ -104,10 +104,10 @@ def test_training_on_a_prediction_is_refused_where_that_is_not_the_whole_loss(na
 
 
 @pytest.mark.parametrize("settings", [{}, {"loops": icl.FixedLoops(3), "halting": icl.FixedHalting(3)}])
-def test_training_on_a_prediction_works_where_it_is(settings):
-    model, batch = small(**settings), COPY.batch("train", 0)
-    old, new = model.loss(model(batch), batch), model.training_loss(batch, 0)
-    assert_close(gradients(model, old), gradients(model, new))
+def test_a_prediction_after_the_same_loops_has_the_gradients_of_training(settings):
+    model, batch = small(**settings).eval(), COPY.batch("train", 0)
+    predicted, trained = model.loss(model(batch), batch), model.training_loss(batch, 0)
+    assert_close(gradients(model, predicted), gradients(model, trained))
 
 
 @pytest.mark.parametrize("name", ["plain", "learned stop", "ponder"])
@@ -134,7 +134,7 @@ def test_terms_added_in_loss_and_in_extra_loss_count_once(name):
 def test_fixed_shapes_and_the_growing_batch_give_the_same_loss_and_gradients(task, settings, monkeypatch):
     model, found, sizes = small(task=task, **settings), [], set()
     for fixed in (False, True):
-        for module in (looped, sequence):
+        for module in (unroll, sequence):
             monkeypatch.setattr(module, "avoids_waiting", lambda _, fixed=fixed: fixed)
         if fixed:
             model.backbone.register_forward_pre_hook(lambda _, inputs: sizes.add(len(inputs[0])))
@@ -153,7 +153,7 @@ def test_counts_past_a_schedules_bound_never_pass_for_a_loss(monkeypatch):
             return 2 * batch.loops
 
     batch, expected = COPY.batch("train", 0), small(loops=Doubled()).training_loss(COPY.batch("train", 0), 0)
-    monkeypatch.setattr(looped, "avoids_waiting", lambda _: True)
+    monkeypatch.setattr(unroll, "avoids_waiting", lambda _: True)
     assert_close(small(loops=Doubled()).training_loss(batch, 0), expected)
     stale = batch._replace(loops=2 * batch.loops)
     assert small().training_loss(stale, 0).isnan()
@@ -219,3 +219,19 @@ def test_one_graph_serves_every_step_of_a_random_schedule():
 def test_a_model_says_that_it_takes_a_batch(task, build):
     with pytest.raises(icl.UsageError, match="takes a Batch, not a Tensor"):
         build()(task.batch("train", 0).inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers lack parts of Python that the step uses")
+def test_a_compiled_step_runs_the_loops_of_a_carried_example_that_is_longer_than_any_new_one():
+    torch.compiler.reset()
+    model, first = small(carry=icl.Carry(steps=9, exploration=0.5)), COPY.batch("train", 0)
+    short = icl.CopyTask(length=1, batch_size=6).batch("train", 0)
+    compiled = torch.compile(model.carried_loss, fullgraph=True, backend="aot_eager")
+    _, carried = model.carried_loss(first, 0)
+    assert short.most_loops < first.most_loops
+    for step in range(1, 6):
+        with torch.compiler.set_stance("fail_on_recompile" if step > 3 else "default"):
+            ours, after = compiled(short, step, carried)
+        assert_close(ours, model.carried_loss(short, step, carried)[0])
+        carried = after

@@ -11,6 +11,7 @@ from icl_lightning import (
     LoopedTransformer,
     LoopSchedule,
     RampCurriculum,
+    RampedLoops,
     Transformer,
     fit,
     load_run,
@@ -79,3 +80,14 @@ def test_a_run_records_its_cost_and_time_adds_up_over_resumes(tiny_run):
     torch.save({**checkpoint("run"), "training_seconds": [1000.0, 2000.0]}, "run/checkpoints/last.ckpt")
     longer = json.loads((fit(resume="run", overrides={"trainer.max_steps": 13}).path / "run.json").read_text())
     assert 1000 < longer["seconds"] < 2000 < longer["cpu_seconds"]
+
+
+def test_a_training_step_of_ones_own_is_counted_at_each_steps_loops():
+    class OwnStep(LoopedTransformer):
+        def training_step(self, batch, batch_idx):
+            return self.training_loss(batch, self.global_step)
+
+    task = FunctionTask(dims=2, points=4, batch_size=2)
+    model = OwnStep(task.spec, loops=RampedLoops(1, 3, every=1), halting=FixedHalting(1), **SIZES)
+    assert training_flops(model, task, steps=2) == 2 * (by_hand(4) + by_hand(4, loops=3))
+    assert model.global_step == 0

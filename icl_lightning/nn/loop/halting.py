@@ -1,7 +1,7 @@
 """Halting rules: how many loops a looped model runs on each example when it answers."""
 
 from abc import ABC, abstractmethod
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -66,6 +66,14 @@ class HaltingRule(Recorded, ABC):
         Ties go to the earlier loop, and -inf stops the example at once.
         """
 
+    def evidence(self, state: LoopState) -> Tensor:
+        """The number behind each example's decision to stop. The leak check watches it, since a stop seldom flips."""
+        return self.doubt(state)
+
+    def built(self, width: int) -> Self:
+        """The rule for one model, whose state has this width."""
+        return self
+
     def caps(self, positions: Tensor) -> Tensor:
         """The most loops for examples with so many positions."""
         if self.cap is None:
@@ -88,8 +96,8 @@ def checked_per(per: str | None, *others: str | None) -> str | None:
 
 
 def prefer_later(state: LoopState) -> Tensor:
-    """A doubt that falls with every loop, so that the last loop run gives the answer."""
-    return torch.full((len(state.inputs),), -state.loop, dtype=torch.float64, device=state.inputs.device)
+    """A doubt that falls with every loop, so that the last loop run gives the answer. It is exact for 2^24 loops."""
+    return torch.full((len(state.inputs),), -state.loop, dtype=torch.float32, device=state.inputs.device)
 
 
 def at_positions(tokens: Tensor, state: LoopState) -> Tensor:
@@ -134,21 +142,16 @@ class ConfidenceHalting(HaltingRule):
         per: Choose one loop for all the batch's examples of a length, or one for each example, or for each position.
     """
 
-    def __init__(
-        self,
-        *,
-        per: Literal["batch", "example", "position"] = "batch",
-        cap: int | None = None,
-        cap_per_position: float | None = None,
-    ) -> None:
-        super().__init__(cap=cap, cap_per_position=cap_per_position)
+    def __init__(self, *, per: Literal["batch", "example", "position"] = "batch", **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.per = checked_per(per, "batch")
 
     def doubt(self, state: LoopState) -> Tensor:
         if state.outputs.shape[-1] == 1:
             raise UsageError("ConfidenceHalting needs a task with classes. For numbers, try ConvergenceHalting.")
-        # In float32, a probability within 1e-7 of 1 would round to it, and loops would tie.
-        surprise = -state.outputs.double().log_softmax(dim=-1).amax(dim=-1)
+        # From the odds of the other classes, since a probability within 1e-7 of 1 would round to it, and loops tie.
+        best, chosen = state.outputs.max(dim=-1, keepdim=True)
+        surprise = (state.outputs - best).exp().scatter(-1, chosen, 0).sum(dim=-1).log1p()
         doubts = (surprise * state.answer).sum(dim=-1) / state.answer.sum(dim=-1).clamp(min=1)
         if self.per != "batch":
             return doubts
@@ -171,10 +174,9 @@ class ConvergenceHalting(HaltingRule):
         tolerance: float = 1e-2,
         watch: Literal["all", "answer"] = "answer",
         per: Literal["example", "position"] | None = None,
-        cap: int | None = None,
-        cap_per_position: float | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(cap=cap, cap_per_position=cap_per_position)
+        super().__init__(**kwargs)
         check_range("tolerance", tolerance, 0)
         if watch not in ("all", "answer"):
             raise UsageError(f"watch must be all or answer, but is '{watch}'.")
@@ -182,6 +184,9 @@ class ConvergenceHalting(HaltingRule):
             raise UsageError("watch=all cannot act with per=position, where each position sees only itself.")
         self.tolerance, self.watch = tolerance, watch
         self.per = "example" if watch == "all" else checked_per(per, None)
+
+    def evidence(self, state: LoopState) -> Tensor:
+        return (state.hidden - state.previous).norm(dim=(1, 2))
 
     def doubt(self, state: LoopState) -> Tensor:
         settled = (state.hidden - state.previous).norm(dim=-1) <= self.tolerance * state.hidden.norm(dim=-1)

@@ -2,7 +2,8 @@
 
 import math
 from abc import abstractmethod
-from typing import Any, Literal, NamedTuple
+from copy import deepcopy
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,7 @@ class Trajectory(NamedTuple):
         needed: The loop count that the task gives each example (example,), if it knows one.
         scale: The size of the task's loss when all outputs are zero (example,), which is what a guess costs.
         right: In a task with classes, booleans (example, loop): whether every scored position is right.
+        carried: Whether examples may have run loops in earlier steps, as they do under a `Carry`.
     """
 
     logits: Tensor
@@ -31,6 +33,7 @@ class Trajectory(NamedTuple):
     needed: Tensor | None
     scale: Tensor
     right: Tensor | None = None
+    carried: bool = False
 
 
 class TrainableHalting(HaltingRule, nn.Module):
@@ -38,12 +41,6 @@ class TrainableHalting(HaltingRule, nn.Module):
 
     replaces_loss = False
     """Whether the rule's loss trains the answers too, in place of the loss after the last loop."""
-
-    counts_loops = False
-    """Whether the rule's loss needs an example's loops from the first on, which no step has under a `Carry`."""
-
-    built = False
-    """Whether a model has called `build`."""
 
     @abstractmethod
     def build(self, width: int) -> None:
@@ -57,21 +54,26 @@ class TrainableHalting(HaltingRule, nn.Module):
     def loss(self, trajectory: Trajectory) -> Tensor:
         """The rule's training loss for each example (example,)."""
 
-    def doubt(self, state: LoopState) -> Tensor:
+    def built(self, width: int) -> Self:
+        own = deepcopy(self) if self.state_dict() else self  # Weights that it has already are another model's.
+        own.build(width)
+        return own
+
+    def evidence(self, state: LoopState) -> Tensor:
         with full_precision(state.hidden):
-            stops = self(at_positions(state.hidden, state), state.answer) > 0
-        return prefer_later(state).masked_fill(stops, -torch.inf)
+            return self(at_positions(state.hidden, state), state.answer)
+
+    def doubt(self, state: LoopState) -> Tensor:
+        return prefer_later(state).masked_fill(self.evidence(state) > 0, -torch.inf)
 
 
 def check_trained(rule: HaltingRule) -> None:
     """Refuse a rule whose parameters no loss would train."""
     if isinstance(rule, TrainableHalting):
         return
-    held = list(vars(rule).values())  # A module keeps its own parameters and layers in dictionaries.
-    held += [each for value in held if isinstance(value, list | tuple) for each in value]
-    held += [each for value in held if isinstance(value, dict) for each in value.values()]
-    held += [each for value in held if isinstance(value, nn.Module) for each in value.parameters()]
-    if any(isinstance(each, Tensor) and each.requires_grad for each in held):
+    held: dict[int, Any] = {}
+    deepcopy(rule, memo=held)  # A copy visits all that the rule holds, at any depth.
+    if any(isinstance(value, Tensor) and value.requires_grad for value in held.values()):
         raise UsageError(f"{type(rule).__name__} has parameters that nothing would train. Subclass TrainableHalting.")
 
 
@@ -84,22 +86,22 @@ class _StopHead(TrainableHalting):
 
     cap_per_position = 2.0
 
-    def __init__(
-        self,
-        *,
-        per: Literal["example", "position"] | None = None,
-        cap: int | None = None,
-        cap_per_position: float | None = None,
-    ) -> None:
-        super().__init__(cap=cap, cap_per_position=cap_per_position)
+    def __init__(self, *, per: Literal["example", "position"] | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.per = checked_per(per, None)
 
     def build(self, width: int) -> None:
         self.head = nn.Linear(width, 1)
 
     def forward(self, hidden: Tensor, answer: Tensor) -> Tensor:
+        if not hasattr(self, "head"):
+            raise UsageError(f"This {type(self).__name__} has no weights. Give it to a new model, and train that.")
         votes = self.head(hidden).squeeze(-1)
         return -(-votes).masked_fill(~answer, -1e4).logsumexp(dim=-1)
+
+    def _refuse_carried(self, trajectory: Trajectory) -> None:
+        if trajectory.carried:
+            raise UsageError(f"carry splits the loops that {type(self).__name__} needs. Use CorrectnessHalting.")
 
 
 class LearnedHalting(_StopHead):
@@ -109,14 +111,13 @@ class LearnedHalting(_StopHead):
         weight: Multiplies the rule's loss: the cross-entropy of going on at each earlier loop, and of stopping there.
     """
 
-    counts_loops = True
-
     def __init__(self, *, weight: float = 0.3, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         check_range("weight", weight, 0)
         self.weight = weight
 
     def loss(self, trajectory: Trajectory) -> Tensor:
+        self._refuse_carried(trajectory)
         logits, ran, needed = trajectory.logits, trajectory.ran, trajectory.needed
         if needed is None:
             raise UsageError("LearnedHalting needs a task that knows its loop counts. PonderHalting does not.")
@@ -161,7 +162,7 @@ class PonderHalting(_StopHead):
         prior: The prior's chance of stopping at each loop.
     """
 
-    replaces_loss = counts_loops = True
+    replaces_loss = True
 
     def __init__(self, *, weight: float = 0.01, prior: float = 0.1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -170,6 +171,7 @@ class PonderHalting(_StopHead):
         self.weight, self.prior = weight, prior
 
     def loss(self, trajectory: Trajectory) -> Tensor:
+        self._refuse_carried(trajectory)
         logits, losses, ran, scale = trajectory.logits, trajectory.losses, trajectory.ran, trajectory.scale
         log_stops = _log_stop_distribution(logits, ran)
         log_prior = _log_stop_distribution(torch.full_like(logits, self.prior).logit(), ran)

@@ -10,60 +10,98 @@ The first does no needless work, and is the faster on a CPU. The second never re
 the host, and the step compiles whole. Both give the same loss and gradients.
 """
 
+from collections import deque
 from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from icl_lightning.core.carried import Carried
+from icl_lightning.core.hardware import avoids_waiting
+from icl_lightning.errors import check_range
+from icl_lightning.nn.loop.halting import LoopState
+from icl_lightning.nn.loop.predicting import Loop
 
 
-class Unrolling:
-    """One training pass. It travels with the batch, since `forward` takes nothing else and returns only predictions.
+class Trace(NamedTuple):
+    """The last loops of a training step, from which its losses, stops and logs are computed.
 
-    Args:
-        step: The optimiser step, for the loop schedule.
-        measures: Whether to find `loss_by_loop` too.
-        slots: Under a `Carry`, the slots that the pass goes on from. It replaces them by those for the next step.
+    Attributes:
+        outputs: The predictions or logits (loop, example, position, output).
+        ran: Booleans (loop, example): whether the example had started. Until then its outputs mean nothing.
+        states: The states that were computed (row, token, width), so that what reads them does no needless work.
+        examples: Each row's example (row,).
+        rows: The row of each (loop, example).
+        end: The last loop, as a halting rule sees it.
     """
 
-    def __init__(self, step: int, measures: bool = False, slots: Carried | None = None) -> None:
-        self.step, self.measures, self.slots = step, measures, slots
-        self.other_losses: Tensor | None = None
-        """All terms of the loss but that of the last loop's predictions."""
-        self.loss_by_loop: list[float] = []
+    outputs: Tensor
+    ran: Tensor
+    states: Tensor
+    examples: Tensor
+    rows: Tensor
+    end: LoopState
 
 
 def unroll(
-    step: Callable[[Tensor], Tensor],
-    start: Tensor,
-    sizes: list[int],
-    *,
-    counts: Tensor | None,
-    with_gradient: int | Tensor,
-    kept: int,
-) -> list[Tensor]:
-    """The states (example, token, width) after the last `kept` loops.
+    loop: Loop, counts: Tensor | int, *, bound: int | None, hold: int, window: Tensor | int | None, kept: int | None
+) -> Trace:
+    """Run each example for its count of loops, and `hold` more.
 
     Args:
-        step: From the states of the first examples to their next ones.
-        start: Each example's first state.
-        sizes: How many of the first examples each loop runs on.
-        counts: With fixed shapes, each example's loops (example,).
-        with_gradient: So many last loops are backpropagated through. A tensor is never read.
-        kept: So many last states are returned.
+        loop: The batch.
+        counts: (example,) on any device, or one number for all.
+        bound: A number that no count exceeds, if one is known without reading them.
+        hold: The further loops.
+        window: Backpropagate through only the held loops and so many before them. A tensor is never read.
+        kept: So many last loops make the trace. By default, all.
     """
-    hidden, states, unread = start[:0], [], isinstance(with_gradient, Tensor)
-    for done, size in enumerate(sizes):
-        left = len(sizes) - done
-        with torch.set_grad_enabled(torch.is_grad_enabled() and (unread or left <= int(with_gradient))):
-            if size > len(hidden):
-                hidden = torch.cat([hidden, start[len(hidden) : size]])
-            elif counts is not None:
-                hidden = hidden.where((counts > left)[:, None, None], start)
-            hidden = step(hidden)
-        if isinstance(with_gradient, Tensor):
-            hidden = hidden.where(with_gradient.to(hidden.device, non_blocking=True) >= left, hidden.detach())
-        if left <= kept:
-            states.append(hidden)
-    return states
+    start, order = loop.start, torch.arange(len(loop.start), device=loop.start.device)
+    if isinstance(counts, Tensor) and bound and avoids_waiting(start):
+        form, counts = "fixed shapes", counts.to(start.device, non_blocking=True)
+        start = start.where(((counts >= 1) & (counts <= bound)).all(), torch.nan)  # An error would need a read.
+    else:
+        fewest, bound = map(int, counts.aminmax()) if isinstance(counts, Tensor) else (counts, counts)
+        check_range("A loop schedule's count", fewest, 1)
+        form = "growing batch" if fewest < bound else "equal counts"
+    counts = torch.as_tensor(counts).expand(len(start))
+    ran = counts >= torch.arange(bound, -hold, -1, device=counts.device)[:, None]
+    if form == "growing batch":  # The longest examples come first, and the others join.
+        order = counts.argsort(descending=True, stable=True).to(start.device)
+        start, sizes = start.index_select(0, order), ran.sum(dim=1).tolist()
+
+    state, examples = start, None
+    states: deque[Tensor] = deque(maxlen=kept)
+    for done in range(bound + hold):
+        if form == "growing batch":
+            examples = order[: sizes[done]]
+            state = torch.cat([state, start[len(state) : len(examples)]]) if done else start[: len(examples)]
+        elif form == "fixed shapes":
+            state = state.where((counts > bound - done)[:, None, None], start)
+        previous, state = state, _in_window(partial(loop.step, state, examples), bound - done, window)
+        states.append(state)
+    if window is not None:  # It may miss the first state, and DDP needs every gradient.
+        states[-1] = state + 0 * start.sum()
+    return _trace(loop, [*states], previous, order, ran.to(start.device, non_blocking=True))
+
+
+def _in_window(step: Callable[[], Tensor], left: int, window: Tensor | int | None) -> Tensor:
+    """A loop's result, with a gradient only if the loops that are `left` fit in the window."""
+    if isinstance(window, Tensor):
+        state = step()
+        return state.where(window.to(state.device, non_blocking=True) >= left, state.detach())
+    with torch.set_grad_enabled(torch.is_grad_enabled() and (window is None or window >= left)):
+        return step()
+
+
+def _trace(loop: Loop, states: list[Tensor], previous: Tensor, order: Tensor, ran: Tensor) -> Trace:
+    """From each loop's states, and those before the last. They are of the first examples in `order`."""
+    sizes, rank = [len(state) for state in states], order.argsort()
+    ends = zip(sizes, accumulate(sizes), strict=True)
+    rows = torch.stack([end - size + rank.clamp(max=size - 1) for size, end in ends])
+    computed, examples = torch.cat(states), torch.cat([order[:size] for size in sizes])
+    outputs = loop.read_out(computed, examples)[rows]  # One pass reads all loops.
+    end = LoopState(len(ran), loop.inputs, loop.present, loop.answer, previous[rank], states[-1][rank], outputs[-1])
+    return Trace(outputs, ran[-len(states) :], computed, examples, rows, end)

@@ -39,6 +39,7 @@ class Injection(Recorded, nn.Module, ABC):
             raise UsageError(f"Unknown start '{start}'. {suggest(start, get_args(Start))}")
         check_range("noise", noise, 0)
         self.start, self.noise = start, noise
+        self.caches = not noise and start != "random"  # Each pass draws anew, for the earlier tokens too.
 
     def build(self, width: int) -> None:
         """Create the parameters."""
