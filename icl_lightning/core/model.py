@@ -44,7 +44,7 @@ class Model(Recorded, LoggedModule, ABC):
         self.spec = spec
         self._optimizer, self._schedule = optimizer, schedule
         self._undecayed: set[str] = set()
-        self._carried = CarriedParts()
+        self._carried, self._is_stored = CarriedParts(), False
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
@@ -98,7 +98,7 @@ class Model(Recorded, LoggedModule, ABC):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         migrate_checkpoint(checkpoint)
-        self._carried = CarriedParts(checkpoint.get("carried"))
+        self._carried, self._is_stored = CarriedParts(checkpoint.get("carried")), True
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         add_description(checkpoint, self)
@@ -108,6 +108,19 @@ class Model(Recorded, LoggedModule, ABC):
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.global_step == 0:  # A checkpoint is loaded after this.
             self._carried = CarriedParts()
+
+    def idle_settings(self) -> dict[str, str]:
+        """The settings that turn out to do nothing, each with the message that refuses it."""
+        return {}
+
+    def check_settings(self) -> None:
+        """Refuse to start training with an idle setting. A stored model that has one still opens, and resumes."""
+        for message in () if self._is_stored else self.idle_settings().values():
+            raise UsageError(message)
+
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        self.check_settings()
 
     def hidden_matrices(self) -> list[nn.Parameter]:
         """What Muon and weight decay act on: the matrices outside `read_in`, `read_out` and embeddings."""
@@ -164,6 +177,7 @@ class Model(Recorded, LoggedModule, ABC):
 
     def build_optimizer(self, steps: int, start: int = 0) -> tuple[torch.optim.Optimizer, Scheduler]:
         """The optimiser and its scheduler, for a run of so many steps, of which `start` are done."""
+        self.check_settings()
         undecayed = {id(self.get_parameter(name)) for name in self._undecayed | self._undecayed_names()}
         matrices = [each for each in self.hidden_matrices() if id(each) not in undecayed and not each.is_complex()]
         hidden = {id(matrix) for matrix in matrices}

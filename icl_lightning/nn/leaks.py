@@ -13,6 +13,7 @@ from icl_lightning.core.task import Task
 from icl_lightning.errors import Leak, UsageError
 from icl_lightning.nn.masks import Mask
 from icl_lightning.nn.sequence import SequenceModel
+from icl_lightning.nn.support import open_zero_weights
 from icl_lightning.nn.transformer import Transformer
 
 _EXAMPLES = 2
@@ -38,7 +39,7 @@ def check_no_leak(predictor: Predictor | Mask, task: Task, *, max_positions: int
         if isinstance(predictor, Mask):
             predictor = Transformer(spec, layers=2, width=16, heads=2, init_std=0.3, mask=predictor)
         if isinstance(predictor, nn.Module):
-            predictor = _without_zero_weights(predictor)
+            predictor = open_zero_weights(deepcopy(predictor))
     if isinstance(predictor, Model):  # A halting rule is checked by itself, since a change seldom flips a stop.
         if spec.reveals_answers:
             _check_halting(predictor, batch, other)
@@ -95,14 +96,6 @@ def _check_halting(model: Model, batch: Batch, other: Batch) -> None:
                 f"The model can see the answer: {rule} chooses one loop for a whole example, from later inputs "
                 "that hold earlier answers. Set the rule's per to 'position', or score only the last position."
             )
-
-
-def _without_zero_weights(module: nn.Module) -> nn.Module:
-    """A copy in which no zero at initialisation hides a path that training would open."""
-    module = deepcopy(module)
-    for parameter in module.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter) * (parameter == 0)
-    return module
 
 
 def _changed(batch: Batch, other: Batch, where: Tensor, spec: Spec) -> Batch:

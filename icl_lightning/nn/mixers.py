@@ -1,7 +1,7 @@
 """Mixers: the part of a block that passes information between tokens. Each holds settings, and builds the layers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Literal
 
 from torch import nn
@@ -9,20 +9,18 @@ from torch import nn
 from icl_lightning.config.describe import Recorded
 from icl_lightning.errors import UsageError, check_range, suggest
 from icl_lightning.nn.attention import DeltaRuleLayer, LinearAttentionLayer, MixerShape, SoftmaxAttentionLayer
-from icl_lightning.nn.masks import CausalMask, Mask, NeighbourMask
-from icl_lightning.nn.positions import Positions
+from icl_lightning.nn.masks import Mask
 from icl_lightning.nn.published import DeltaNetLayer, Mamba2Layer
 from icl_lightning.nn.recurrences import GatedRecurrenceLayer, LSTMLayer
-
-DEFAULT_HEADS = 4
 
 
 class Mixer(Recorded, ABC):
     """Builds one layer for each block that uses it."""
 
     supports: Collection[str] = ("heads", "mask", "positions", "gated")
-    """The model's settings that its layers honour: `heads`, any `mask`, `positions` that rotate, and `gated`. A model
-    refuses one that none of its mixers supports. With `convolution`, the layer has its own in place of the block's."""
+    """The model's settings that its layers may honour: `heads`, any `mask`, `positions` that rotate, and `gated`. A
+    model refuses one that none of its mixers supports, and will not train with one that changes no layer's outputs.
+    With `convolution`, the layer has its own in place of the block's."""
 
     @abstractmethod
     def build(self, shape: MixerShape) -> nn.Module:
@@ -174,19 +172,3 @@ def as_mixer(mixer: str | Mixer) -> Mixer:
     if mixer not in _SHORT_NAMES:
         raise UsageError(f"Unknown mixer '{mixer}'. {suggest(mixer, _SHORT_NAMES)}")
     return _SHORT_NAMES[mixer]
-
-
-def check_supported(mixers: Sequence[Mixer], heads: int, mask: Mask, positions: Positions, gated: bool) -> None:
-    """Refuse a setting that would act on no layer. In a list, it acts on the layers whose mixer supports it."""
-    only_rotates = type(positions).rotate is not Positions.rotate and type(positions).embedding is Positions.embedding
-    for setting, asked, value, instead in (
-        ("heads", heads not in (1, DEFAULT_HEADS), heads, "1"),
-        ("mask", type(mask) is not CausalMask, type(mask).__name__, "CausalMask"),
-        ("positions", only_rotates, type(positions).__name__, "NoPositions or LearnedPositions"),
-        ("gated", gated, "true", "false"),
-    ):
-        if asked and not any(setting in mixer.supports for mixer in mixers):
-            names = " or ".join(dict.fromkeys(type(mixer).__name__ for mixer in mixers))
-            raise UsageError(f"{setting}={value} is not supported by the mixer {names}. Set {setting} to {instead}.")
-    if isinstance(mask, NeighbourMask) and heads % mask.kinds:
-        raise UsageError(f"heads must be a multiple of {mask.kinds} under {type(mask).__name__}, but is {heads}.")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import cycle, islice
 from typing import Any, Literal
 
 import torch
@@ -12,11 +13,12 @@ from icl_lightning.errors import UsageError, check_range, suggest
 from icl_lightning.nn.attention import Attention, MixerShape
 from icl_lightning.nn.blocks import MLP, NORMS, Block, Stack, check_size
 from icl_lightning.nn.masks import CausalMask, Mask, NeighbourMask
-from icl_lightning.nn.mixers import DEFAULT_HEADS, Mixer, MixerName, as_mixer, check_supported
+from icl_lightning.nn.mixers import Mixer, MixerName, as_mixer
 from icl_lightning.nn.positions import LearnedPositions, Positions
 from icl_lightning.nn.read_in import Layout
 from icl_lightning.nn.recurrences import ShortConvolution
 from icl_lightning.nn.sequence import SequenceModel
+from icl_lightning.nn.support import DEFAULT_HEADS, idle_settings
 
 
 @dataclass(frozen=True)
@@ -34,17 +36,22 @@ class _Blocks:
     dropout: float
     init_std: float
 
+    def layers(self, count: int, length: int) -> list[tuple[Mixer, MixerShape]]:
+        """Each block's mixer, and what it is told."""
+        mixers = enumerate(islice(cycle(self.mixers), count))
+        return [(mixer, replace(self.shape, length=length, layer=layer)) for layer, mixer in mixers]
+
     def stack(self, layers: int, length: int) -> Stack:
-        shape = replace(self.shape, length=length)
+        shape = self.shape
         check_size(layers, shape.width, shape.heads, self.mlp_ratio, self.init_std)
-        blocks = [self._block(replace(shape, layer=layer)) for layer in range(layers)]
+        blocks = [self._block(*layer) for layer in self.layers(layers, length)]
         last = NORMS[self.norm if self.final_norm else "none"](shape.width)
-        stack = Stack(shape.positions.embedding(shape.length, shape.width), blocks, last, self.mask)
+        stack = Stack(shape.positions.embedding(length, shape.width), blocks, last, self.mask)
         stack.initialise(self.init_std)
         return stack
 
-    def _block(self, shape: MixerShape) -> Block:
-        mixer, width = self.mixers[shape.layer % len(self.mixers)], shape.width
+    def _block(self, mixer: Mixer, shape: MixerShape) -> Block:
+        width = shape.width
         span = 0 if "convolution" in mixer.supports else shape.convolution
         blend = ShortConvolution(width, span) if span else nn.Identity()
         if not isinstance(built := mixer.build(shape), nn.Module):
@@ -54,31 +61,7 @@ class _Blocks:
 
 
 class WithBlocks:
-    """A transformer's arguments. It makes blocks of them, as the backbone of the model that it is mixed into.
-
-    Args:
-        layers: Number of blocks.
-        width: Size of the hidden state.
-        heads: Attention heads in a block. They divide the width.
-        mixer: What passes information between tokens: a `Mixer`, or a short name. A list repeats over the layers.
-            `heads`, `gated`, `mask` and rotary `positions` act on the mixers that support them. One of them must.
-        gated: Whether each token scales the output of each attention head by a learned gate.
-        convolution: Start each block by blending every channel over so many latest tokens. 0 does not. The
-            published mixers have theirs inside. By default they span 4 tokens, and the other mixers have none.
-        mlp_ratio: The MLP's hidden size over the width. With 0 a block has no MLP.
-        gated_mlp: Whether the MLP's units are products, `gelu(u.h) (v.h)`.
-        norm: The normalisation before each sublayer. `soft` divides by sqrt(1 + mean square). `scale-free`
-            gives each sublayer's output its token's size back, and leaves the read-in and the read-out without biases.
-            Without learned positions and a final norm, scaling the inputs then only scales the outputs.
-        post_norm: Whether that comes after each sublayer's sum instead, which keeps a looped state bounded.
-        final_norm: Whether to normalise before the read-out too.
-        bias: Whether the blocks' linear layers have biases.
-        dropout: The share of what each sublayer adds that is dropped in training.
-        init_std: The scale of the blocks' first weights. GPT-2 has 0.02.
-        mask: Which tokens each token may attend to.
-        positions: How tokens know where they are.
-        tokens: How the task's positions become tokens.
-    """
+    """A transformer's arguments. It makes blocks of them, as the backbone of the model that it is mixed into."""
 
     _blocks: _Blocks
 
@@ -105,11 +88,36 @@ class WithBlocks:
         tokens: Layout = "paired",
         **kwargs: Any,
     ) -> None:
+        """
+        Args:
+            layers: Number of blocks.
+            width: Size of the hidden state.
+            heads: Attention heads in a block. They divide the width.
+            mixer: What passes information between tokens: a `Mixer`, or a short name. A list repeats over the layers.
+                `heads`, `gated`, `mask` and rotary `positions` act on the mixers that support them. One of them must.
+            gated: Whether each token scales the output of each attention head by a learned gate.
+            convolution: Start each block by blending every channel over so many latest tokens. 0 does not. The
+                published mixers have theirs inside. By default they span 4 tokens, and the other mixers have none.
+            mlp_ratio: The MLP's hidden size over the width. With 0 a block has no MLP.
+            gated_mlp: Whether the MLP's units are products, `gelu(u.h) (v.h)`.
+            norm: The normalisation before each sublayer. `soft` divides by sqrt(1 + mean square). `scale-free` gives
+                each sublayer's output its token's size back, and leaves the read-in and the read-out without biases.
+                Without learned positions and a final norm, scaling the inputs then only scales the outputs.
+            post_norm: Whether that comes after each sublayer's sum instead, which keeps a looped state bounded.
+            final_norm: Whether to normalise before the read-out too.
+            bias: Whether the blocks' linear layers have biases.
+            dropout: The share of what each sublayer adds that is dropped in training.
+            init_std: The scale of the blocks' first weights. GPT-2 has 0.02.
+            mask: Which tokens each token may attend to.
+            positions: How tokens know where they are.
+            tokens: How the task's positions become tokens.
+        """
         check_size(layers, width, heads, mlp_ratio, init_std)
         check_range("convolution", convolution or 0, 0, 64)
         mixers = [as_mixer(each) for each in (mixer if isinstance(mixer, list | tuple) else [mixer])]
         check_range("The number of mixers", len(mixers), 1, layers)
-        check_supported(mixers, heads, mask, positions, gated)
+        if isinstance(mask, NeighbourMask) and heads % mask.kinds:
+            raise UsageError(f"heads must be a multiple of {mask.kinds} under {type(mask).__name__}, but is {heads}.")
         if gated_mlp and not mlp_ratio:
             raise UsageError("gated_mlp=true needs an MLP, but mlp_ratio is 0. Set gated_mlp to false.")
         if norm not in NORMS:
@@ -127,14 +135,22 @@ class WithBlocks:
             convolution=convolution,
         )
         blocks = _Blocks(shape, mixers, mask, mlp_ratio, gated_mlp, norm, post_norm, final_norm, dropout, init_std)
+        for message in idle_settings(blocks.layers(layers, spec.max_length), mask, mlp_ratio > 0, tries=False).values():
+            raise UsageError(message)
         super().__init__(spec, backbone=partial(blocks.stack, layers), width=width, tokens=tokens, **kwargs)  # type: ignore[call-arg]
         self._blocks = blocks
         if norm == "scale-free":
             self.read_in.linear.bias = self.read_out.bias = None
 
+    def idle_settings(self: Any) -> dict[str, str]:
+        layers = self._blocks.layers(len(self.backbone.blocks), self.read_in.max_tokens)
+        found = idle_settings(layers, self.backbone.mask, self._blocks.mlp_ratio > 0, tries=True)
+        found.pop("heads", None)  # A report card gives every mixer the heads of its recipes.
+        return found
+
 
 class Transformer(WithBlocks, SequenceModel):
-    """A transformer. `WithBlocks` explains its arguments."""
+    """A transformer."""
 
     backbone: Stack
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from einops import einsum, rearrange
+from helpers import plain_trainer
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
@@ -299,3 +300,75 @@ def test_jitter_scales_the_scores_log_uniformly_and_only_in_training(rng):
     shares = torch.linspace(0, 1, 5, dtype=torch.float64)
     assert_close(trained.log2().quantile(shares), 4 * shares - 2, atol=0.1, rtol=0)
     assert torch.corrcoef(trained.log().T)[0, 1].abs() < 0.1
+
+
+class Recurrent(nn.GRU):
+    def forward(self, hidden, allowed):
+        return super().forward(hidden)[0]
+
+
+class Deaf(icl.Mixer):
+    """It reads no setting, and not even the mask."""
+
+    def build(self, shape):
+        return Recurrent(shape.width, shape.width, batch_first=True)
+
+
+class Attentive(icl.Mixer):
+    """It reads every setting, but only in the second layer, whose output starts as zeros."""
+
+    def build(self, shape):
+        if shape.layer == 0:
+            return Deaf().build(shape)
+        layer = icl.SoftmaxAttention().build(shape)
+        nn.init.zeros_(layer.out.weight)
+        return layer
+
+
+class Elsewhere(Deaf):
+    """It cannot run on the CPU before training."""
+
+    def build(self, shape):
+        layer = super().build(shape)
+        layer.register_forward_pre_hook(lambda *_: 1 / 0)
+        return layer
+
+
+SETTINGS = {"gated": True, "positions": icl.RotaryPositions(), "mask": icl.WindowMask(2), "bias": True}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("kind", [icl.Transformer, icl.LoopedTransformer])
+def test_a_setting_that_a_users_mixer_never_reads_is_refused(name, kind):
+    def train_with(mixer):
+        model = kind(TASK.spec, layers=2, width=8, mlp_ratio=0, mixer=mixer, **{name: SETTINGS[name]})
+        before = torch.get_rng_state()
+        model.build_optimizer(1)
+        assert torch.equal(torch.get_rng_state(), before)
+
+    with pytest.raises(icl.UsageError, match=f"{name}=.* Deaf"):
+        train_with(Deaf())
+    for mixer in (Attentive(), [Deaf(), "linear"], Elsewhere(), *[Mean()] * (name == "mask")):
+        train_with(mixer)
+
+
+def test_a_window_that_is_longer_than_the_rows_is_not_held_against_a_mixer():
+    assert not icl.Transformer(TASK.spec, width=8, mixer=Mean(), mask=icl.WindowMask(99)).idle_settings()
+
+
+def test_a_trainer_refuses_it_too_but_resumes_a_stored_model_that_has_one():
+    class OwnOptimizer(icl.Transformer):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def model(kind=icl.Transformer, **settings):
+        return kind(TASK.spec, layers=1, width=8, mixer=Mean(), **settings)
+
+    with pytest.raises(icl.UsageError, match="gated=true"):
+        plain_trainer(max_steps=1).fit(model(OwnOptimizer, gated=True), TASK)
+    first, second = plain_trainer(max_steps=1), plain_trainer(max_steps=2)
+    first.fit(model(), TASK)
+    first.save_checkpoint("stored.ckpt")
+    stored = icl.Model.load_from_checkpoint("stored.ckpt", gated=True)
+    second.fit(stored, TASK, ckpt_path="stored.ckpt")
+    assert second.global_step == 2 and list(stored.idle_settings()) == ["gated"]
