@@ -95,7 +95,7 @@ class SequenceModel(Model):
             # A prediction may wait for a GPU once, since without a mask it can use the fastest kernels.
             may_look = not avoids_waiting(inputs) or not (torch.is_grad_enabled() or torch.compiler.is_compiling())
             if not (may_look and (present[:, 1:] <= present[:, :-1] if context.causal else present).all()):
-                context.present = present.repeat_interleave(self.read_in.stride, dim=1)[:, self.read_in.stride - 1 :]
+                context.present = present
         return context
 
     def _embed(self, inputs: Tensor, earlier: Tensor | None = None) -> Tensor:

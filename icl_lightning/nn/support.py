@@ -16,7 +16,7 @@ from icl_lightning.nn.positions import NoPositions, Positions
 
 DEFAULT_HEADS = 4
 _MAX_TRIED_TOKENS = 1024
-_WITHOUT = {"heads": 1, "mask": CausalMask(), "positions": NoPositions(), "gated": False, "bias": False}
+_WITHOUT: dict[str, Any] = {"heads": 1, "mask": CausalMask(), "positions": NoPositions(), "gated": False, "bias": False}
 
 
 def idle_settings(layers: Sequence[tuple[Mixer, MixerShape]], mask: Mask, has_mlp: bool, tries: bool) -> dict[str, str]:

@@ -3,6 +3,8 @@
 The state between two steps has no gradient. So a step costs a few loops, and yet trains on states that took many.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -42,23 +44,25 @@ class Carry(Recorded):
         fresh["age"] = torch.zeros_like(fresh["least"])
         slots = _merged(carried, fresh, padding) if "free" in carried else fresh
         slots["slot"] = carried["slot"]
-
-        most_loops = batch.most_loops
-        if most_loops is not None:
+        if most_loops := _most_loops(carried, batch):
             # The bound is carried as a shape, which even a compiled step can read without waiting for the device.
-            if "loop_room" in carried:
-                most_loops = max(most_loops, carried["loop_room"].shape[1])
-            elif "loops" in carried:
-                most_loops = max(most_loops, int(carried["loops"].max()))
             slots["loop_room"] = batch.scored.new_zeros(len(least), most_loops)
-        examples = {name: slots.get(name) for name in _EXAMPLE_FIELDS}
-        return batch._replace(**examples, divisor=divisor(batch), most_loops=most_loops), slots  # type: ignore[arg-type]
+        examples: dict[str, Any] = {name: slots.get(name) for name in _EXAMPLE_FIELDS}
+        return batch._replace(**examples, divisor=divisor(batch), most_loops=most_loops), slots
 
     def advance(self, slots: Carried, hidden: Tensor, stopped: Tensor) -> Carried:
         """What a step hands on, given its last state and whether the rule stops there (example,)."""
         age = slots["age"] + 1
         free = (age >= self.steps) | (stopped & (age >= slots["least"]))
         return slots | {"hidden": hidden.detach(), "age": age, "free": free}
+
+
+def _most_loops(carried: Carried, batch: Batch) -> int | None:
+    """A bound on the task's loop counts, of the carried examples and of the batch's."""
+    if batch.most_loops is None or "loops" not in carried:
+        return batch.most_loops
+    before = carried["loop_room"].shape[1] if "loop_room" in carried else int(carried["loops"].max())
+    return max(batch.most_loops, before)
 
 
 def _merged(carried: Carried, fresh: Carried, padding: int | None) -> Carried:

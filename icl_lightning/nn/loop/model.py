@@ -166,15 +166,8 @@ class LoopedModel(SequenceModel):
         if slots and "hidden" in slots:
             loop = loop._replace(start=slots["hidden"].where(slots["age"][:, None, None] > 0, loop.start))
         kept = None if whole or isinstance(self.halting, TrainableHalting) else self.loss_window + self.hold
-        bound, window = self.loops.bound(batch), self._window(batch, step)
-        return unroll(loop, counts, bound=bound, hold=self.hold, window=window, kept=kept)
-
-    def _window(self, batch: Batch, step: int) -> Tensor | int | None:
-        """The last loops to backpropagate through: the fewer of the model's and the schedule's."""
-        drawn, most = self.loops.window(batch, step), self.gradient_window
-        if drawn is None or most is None:
-            return most if drawn is None else drawn
-        return drawn.clamp(max=most) if isinstance(drawn, Tensor) else min(drawn, most)
+        windows = [window for window in (self.gradient_window, self.loops.window(batch, step)) if window is not None]
+        return unroll(loop, counts, bound=self.loops.bound(batch), hold=self.hold, windows=windows, kept=kept)
 
     def batch_grows(self, batch: Batch, step: int) -> bool:
         return self.device.type == "cpu" and isinstance(self.loops.counts(batch, step), Tensor)

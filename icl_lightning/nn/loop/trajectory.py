@@ -1,7 +1,7 @@
 """A training step's trace, as a halting rule that learns sees it: each example's loops, from its first on."""
 
 import torch
-from einops import rearrange
+from einops import rearrange, reduce
 from torch import Tensor
 
 from icl_lightning.core.contracts import Batch, Spec
@@ -34,21 +34,26 @@ def stop_loss(rule: TrainableHalting, trace: Trace, batch: Batch, spec: Spec, ca
     """
     stops = batch.scored.shape[1] if rule.stops_positions(spec.reveals_answers) else 1  # Of one example.
 
-    def apart(values: Tensor) -> Tensor:
-        """What stops by itself becomes an example of its own."""
-        return rearrange(values, "example (stop position) ... -> (example stop) position ...", stop=stops)
+    def by_stop(values: Tensor) -> Tensor:
+        """Sums over the positions that stop together, which from here on count as an example of their own."""
+        return reduce(values, "... example (stop position) -> ... (example stop)", "sum", stop=stops)
 
-    def by_loop(values: Tensor) -> Tensor:
-        return from_first_loop(values.view(ran.shape), ran)
-
-    ran, shares = trace.ran.repeat_interleave(stops, dim=1), apart(batch.scored).sum(dim=-1)
-    hidden, answer = at_positions(trace.states, trace.end), trace.end.answer[trace.examples]
-    with full_precision(hidden):
-        logits = by_loop(rule(apart(hidden), apart(answer)).view(-1, stops)[trace.rows])
-    losses = by_loop(apart(traced_losses(trace, batch, spec).flatten(0, 1)).sum(dim=-1)) / shares.clamp(min=1)[:, None]
+    ran, shares = trace.ran.repeat_interleave(stops, dim=1), by_stop(batch.scored)
+    logits = from_first_loop(_stop_logits(rule, trace, stops), ran)
+    losses = from_first_loop(by_stop(traced_losses(trace, batch, spec)) / shares.clamp(min=1), ran)
     guesses = position_losses(spec.loss, torch.zeros_like(trace.end.outputs), batch.targets, batch.scored)
-    scale = apart(guesses).sum(dim=-1).abs() / shares.clamp(min=1)
+    scale = by_stop(guesses).abs() / shares.clamp(min=1)
     needed, right = None if batch.loops is None else batch.loops.repeat_interleave(stops), None
     if spec.classifies:
-        right = by_loop(apart(((trace.outputs.argmax(dim=-1) == batch.targets) | ~batch.scored).flatten(0, 1)).all(-1))
-    return (rule.loss(Trajectory(logits, losses, by_loop(ran), needed, scale, right, carried)) * shares).sum()
+        mistakes = by_stop((trace.outputs.argmax(dim=-1) != batch.targets) & batch.scored)
+        right = from_first_loop(mistakes == 0, ran)
+    trajectory = Trajectory(logits, losses, from_first_loop(ran, ran), needed, scale, right, carried)
+    return (rule.loss(trajectory) * shares).sum()
+
+
+def _stop_logits(rule: TrainableHalting, trace: Trace, stops: int) -> Tensor:
+    """(loop, example x stop), from one pass over all states."""
+    seen = at_positions(trace.states, trace.end), trace.end.answer[trace.examples]
+    apart = (rearrange(part, "row (stop position) ... -> (row stop) position ...", stop=stops) for part in seen)
+    with full_precision(trace.states):
+        return rule(*apart).view(-1, stops)[trace.rows].flatten(1)

@@ -46,7 +46,7 @@ class Trace(NamedTuple):
 
 
 def unroll(
-    loop: Loop, counts: Tensor | int, *, bound: int | None, hold: int, window: Tensor | int | None, kept: int | None
+    loop: Loop, counts: Tensor | int, *, bound: int | None, hold: int, windows: list[Tensor | int], kept: int | None
 ) -> Trace:
     """Run each example for its count of loops, and `hold` more.
 
@@ -55,7 +55,7 @@ def unroll(
         counts: (example,) on any device, or one number for all.
         bound: A number that no count exceeds, if one is known without reading them.
         hold: The further loops.
-        window: Backpropagate through only the held loops and so many before them. A tensor is never read.
+        windows: Backpropagate through only the held loops, and the fewest of these before them. A tensor is never read.
         kept: So many last loops make the trace. By default, all.
     """
     start, order = loop.start, torch.arange(len(loop.start), device=loop.start.device)
@@ -80,20 +80,22 @@ def unroll(
             state = torch.cat([state, start[len(state) : len(examples)]]) if done else start[: len(examples)]
         elif form == "fixed shapes":
             state = state.where((counts > bound - done)[:, None, None], start)
-        previous, state = state, _in_window(partial(loop.step, state, examples), bound - done, window)
+        previous, state = state, _in_windows(partial(loop.step, state, examples), bound - done, windows)
         states.append(state)
-    if window is not None:  # It may miss the first state, and DDP needs every gradient.
+    if windows:  # They may miss the first state, and DDP needs every gradient.
         states[-1] = state + 0 * start.sum()
     return _trace(loop, [*states], previous, order, ran.to(start.device, non_blocking=True))
 
 
-def _in_window(step: Callable[[], Tensor], left: int, window: Tensor | int | None) -> Tensor:
-    """A loop's result, with a gradient only if the loops that are `left` fit in the window."""
-    if isinstance(window, Tensor):
+def _in_windows(step: Callable[[], Tensor], left: int, windows: list[Tensor | int]) -> Tensor:
+    """A loop's result, with a gradient only if the loops that are `left` fit in every window."""
+    is_outside = any(isinstance(window, int) and window < left for window in windows)
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not is_outside):
         state = step()
-        return state.where(window.to(state.device, non_blocking=True) >= left, state.detach())
-    with torch.set_grad_enabled(torch.is_grad_enabled() and (window is None or window >= left)):
-        return step()
+    for window in windows:
+        if isinstance(window, Tensor):
+            state = state.where(window.to(state.device, non_blocking=True) >= left, state.detach())
+    return state
 
 
 def _trace(loop: Loop, states: list[Tensor], previous: Tensor, order: Tensor, ran: Tensor) -> Trace:
