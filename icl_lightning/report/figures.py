@@ -76,6 +76,7 @@ def draw_table(
             legend |= draw_curves(tidy(panel), lines, styles, logarithmic=has_twin and panel is panels[1])
             legend |= _shade_training_range(panel, trained_to)
             panel.set(xlabel=literal(axis), ylabel=words(metric))
+            panel.xaxis.label.set_visible(ax is not None or bool(columns) or panel.get_subplotspec().is_last_row())
         else:
             draw_dots(tidy(panel), dots := headline(lines.assign(predictor=lines.label)), styles)
             panel.set_xlabel(words(metric) + "".join(literal(f" ({axis}: {x})") for x in dots.x.dropna().unique()))

@@ -20,10 +20,11 @@ def readable_labels(settings: pd.DataFrame) -> list[str]:
     if texts.empty:
         return [""] * len(texts)
     runs = texts.groupby(list(texts), sort=False, dropna=False)
-    leaves = pd.DataFrame([_leaves(run.dropna()) for _, run in runs.head(1).iterrows()])
-    shown = varying(leaves) or list(leaves.filter(texts.columns))
-    prefixes = pd.Series({key: "" if key in NAMES else f"{_shortest(key, shown)} = " for key in shown}, dtype=object)
-    labels = [", ".join((prefixes + run).dropna()) for _, run in leaves[shown].iterrows()]
+    leaves = list(map(_leaves, runs.head(1).to_dict("records")))
+    table = pd.DataFrame(leaves)
+    shown = varying(table) or list(table.filter(texts.columns))
+    prefixes = {key: "" if key in NAMES else f"{_shortest(key, shown)} = " for key in shown}
+    labels = [", ".join(prefixes[key] + run[key] for key in shown if key in run) for run in leaves]
     return [labels[run] for run in runs.ngroup()]
 
 
@@ -32,10 +33,10 @@ def varying(settings: pd.DataFrame) -> list[str]:
     return [key for key in settings.columns if key != "seed" and settings[key].nunique(dropna=False) > 1]
 
 
-def _leaves(run: pd.Series) -> dict[str, str]:
+def _leaves(run: dict[str, Any]) -> dict[str, str]:
     """A run's settings, with each part of a mapping under a dotted key of its own."""
-    parsed: dict[Any, Any] = dict(run)
-    for key, text in run.items():
+    parsed = {key: text for key, text in run.items() if text is not None}
+    for key, text in parsed.items():
         if text.startswith("{") and key not in NAMES:
             with suppress(ValueError, RecursionError):
                 parsed[key] = json.loads(text)

@@ -32,14 +32,14 @@ def over_seeds(table: pd.DataFrame, place: Sequence[str] = ("x",)) -> pd.DataFra
     settings = table[coordinates(table)].drop(columns=list(place), errors="ignore")
     keys = [*SERIES, *place, "setting"]
     lines = (
-        table.assign(setting=readable_labels(settings))
+        table.assign(setting=readable_labels(settings), finite=np.isfinite(table.value))
         .groupby(keys, sort=False, dropna=False, as_index=False)
         .agg(
             value=("value", "mean"),
             least=("value", "min"),
             most=("value", "max"),
             seeds=("value", "size"),
-            finite=("value", lambda values: np.isfinite(values).sum()),
+            finite=("finite", "sum"),
             low=("low", "first"),
             high=("high", "first"),
             examples=("examples", "min"),

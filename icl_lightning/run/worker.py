@@ -47,17 +47,16 @@ def _warm_up() -> None:
     gc.disable()
     for name in _PRELOADED:
         import_module(name)
-    from matplotlib.figure import Figure
-
     from icl_lightning.config.build import parameters_of
+    from icl_lightning.core.rows import MODEL, Row, Rows
     from icl_lightning.nn.loop.transformer import LoopedTransformer
     from icl_lightning.nn.transformer import Transformer
-    from icl_lightning.report.figures import rendered
+    from icl_lightning.report.figures import draw_table, rendered
 
     for model in (Transformer, LoopedTransformer):
         parameters_of(model)  # They are found by reading the source, and then kept.
-    (figure := Figure(figsize=(2, 2), layout="constrained")).subplots().semilogy([1, 100])
-    list(rendered(figure))  # This loads the fonts, and the parser of formulas.
+    # This loads the fonts, the parser of formulas, and the parts of pandas that it imports on first use.
+    list(rendered(draw_table(Rows(Row("", MODEL, "", x, 100.0**x) for x in (0, 1)).table(), "")))
     gc.freeze()  # Or each fork would copy all the memory that a collection visits.
     gc.enable()
 
