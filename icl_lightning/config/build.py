@@ -18,8 +18,8 @@ from jsonargparse import ArgumentError, ArgumentParser
 from torch import nn
 
 from icl_lightning.config.allow import Imports
-from icl_lightning.config.describe import class_path, constructor_call, describe, is_unrecorded, walk
-from icl_lightning.config.merge import LIVE
+from icl_lightning.config.describe import class_path, constructor_call, describe, is_unrecorded
+from icl_lightning.config.merge import LIVE, walk
 from icl_lightning.errors import UsageError, root_cause, suggest
 
 _LEAVES = (Number, str, Enum, os.PathLike, timedelta)

@@ -5,7 +5,6 @@ That is how a checkpoint holds its model, and a recipe the objects that it was g
 
 import inspect
 import os
-from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from typing import Any, Self
 
@@ -57,17 +56,6 @@ def describe(value: Any) -> Any:
 
 def is_unrecorded(node: Any) -> bool:
     return isinstance(node, str) and node.startswith(UNRECORDED)
-
-
-def walk(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Every node at any depth, under its short dotted key. A list's items go by the list's key."""
-    yield key, node
-    if isinstance(node, dict):
-        for name, each in node.items():
-            yield from walk(each, key if name in ("class_path", "init_args") else f"{key}.{name}".lstrip("."))
-    elif isinstance(node, list | tuple):
-        for each in node:
-            yield from walk(each, key)
 
 
 def constructor_call(value: Any) -> tuple[type, dict[str, Any]] | None:

@@ -1,5 +1,6 @@
 """Laying one set of settings over another. Both are plain data, in a recipe's form."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from icl_lightning.errors import UsageError
@@ -75,3 +76,25 @@ def arguments_of(node: Any) -> dict[str, Any]:
     if isinstance(node, dict) and _CLASS_KEYS & node.keys():
         node = node.get("init_args")
     return node if isinstance(node, dict) else {}
+
+
+def short_key(parent: str, name: str) -> str:
+    """The dotted key of an entry, such as `model.optimizer.lr`. A class's path and arguments go by their owner's."""
+    return parent if name in ("class_path", "init_args") else f"{parent}.{name}".lstrip(".")
+
+
+def walk(node: Any, key: str = "", into_lists: bool = True) -> Iterator[tuple[str, Any]]:
+    """Every node at any depth, under its short key. A list's items go by the list's key."""
+    yield key, node
+    if isinstance(node, dict):
+        for name, child in node.items():
+            yield from walk(child, short_key(key, name), into_lists)
+    elif into_lists and isinstance(node, list | tuple):
+        for item in node:
+            yield from walk(item, key)
+
+
+def flatten(config: Any) -> dict[str, Any]:
+    """Every setting under its short key."""
+    nodes = walk(config, into_lists=False)
+    return {key: node for key, node in nodes if not isinstance(node, dict) and not key.endswith(LIVE)}

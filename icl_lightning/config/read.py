@@ -12,7 +12,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from icl_lightning.config.merge import LIVE, arguments_of, merge
+from icl_lightning.config.merge import LIVE, flatten, merge, short_key
 from icl_lightning.config.migrate import FORMER, lay_recipe, written_format
 from icl_lightning.config.yaml_text import parse_yaml, read_mapping
 from icl_lightning.errors import UsageError, suggest
@@ -68,23 +68,19 @@ def _yielding_to(config: Config, typed: Config, evaluating: bool) -> Config:
     """
     if not isinstance(config.get("evaluate"), dict):
         return config
-    data = {key: each for key, each in arguments_of(typed.get("data")).items() if evaluating or key.startswith("test_")}
     evaluations = dict(config["evaluate"])
     for name, evaluation in evaluations.items():
-        model = typed.get("model") if name == "standard" or (evaluating and not evaluations.get("standard")) else {}
-        evaluations[name] = _without(evaluation, {"data": data, "model": arguments_of(model)})
+        follows_model = name == "standard" or (evaluating and not evaluations.get("standard"))
+        meant = ("data." if evaluating else "data.test_", *["model."] * follows_model)
+        evaluations[name] = _without(evaluation, [key for key in flatten(typed) if key.startswith(meant)])
     return {**config, "evaluate": evaluations}
 
 
-def _without(own: Any, typed: Config) -> Any:
-    if not isinstance(own, dict) or LIVE in own:
-        return own
-    kept = {}
-    for name, value in own.items():
-        change = typed if name == "init_args" else typed.get(name, {})
-        if isinstance(change, dict) and "class_path" not in change:  # Anything else replaces the whole value.
-            kept[name] = _without(value, arguments_of(change))
-    return kept
+def _without(node: Any, dropped: list[str], key: str = "") -> Any:
+    if not isinstance(node, dict) or LIVE in node:
+        return node
+    keys = {name: short_key(key, name) for name in node}
+    return {name: _without(node[name], dropped, keys[name]) for name in node if keys[name] not in dropped}
 
 
 class RecipeInfo(NamedTuple):
@@ -194,14 +190,3 @@ def parse_flags(flags: Sequence[str]) -> Iterator[tuple[str, Any]]:
 def format_flags(overrides: Overrides) -> list[str]:
     """Flags that `parse_flags` reads back."""
     return [f"--{key}={json.dumps(value, ensure_ascii=False)}" for key, value in pairs(overrides)]
-
-
-def flatten(config: Config, prefix: str = "") -> Config:
-    """Every setting under its short dotted key, such as `model.optimizer.lr`."""
-    flat = {}
-    for key, value in config.items():
-        if isinstance(value, dict):
-            flat.update(flatten(value, prefix if key == "init_args" else f"{prefix}{key}."))
-        elif key != LIVE:
-            flat[prefix.rstrip(".") if key == "class_path" else prefix + key] = value
-    return flat

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from icl_lightning.config.allow import Allow, Imports
 from icl_lightning.config.build import Instantiator
-from icl_lightning.config.describe import Recorded, class_path, describe, is_unrecorded, walk
+from icl_lightning.config.describe import Recorded, class_path, describe, is_unrecorded
+from icl_lightning.config.merge import walk
 from icl_lightning.config.migrate import FORMAT, migrate_checkpoint
 from icl_lightning.errors import UsageError, blaming
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from icl_lightning.config.describe import class_path, constructor_call, describe, is_unrecorded, walk
-from icl_lightning.config.merge import LIVE
+from icl_lightning.config.describe import class_path, constructor_call, describe, is_unrecorded
+from icl_lightning.config.merge import LIVE, walk
 from icl_lightning.config.read import Config, Overrides, pairs
 from icl_lightning.core.model import Model
 from icl_lightning.core.task import Task

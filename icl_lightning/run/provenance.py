@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from icl_lightning.config.allow import users_files
-from icl_lightning.config.describe import walk
+from icl_lightning.config.merge import walk
 from icl_lightning.core.evaluation import predict
 from icl_lightning.core.model import Model
 from icl_lightning.core.task import Task

@@ -14,8 +14,8 @@ from lightning.fabric.loggers import Logger
 
 from icl_lightning.config.allow import Allow, Imports
 from icl_lightning.config.build import Instantiator
-from icl_lightning.config.describe import describe, walk
-from icl_lightning.config.merge import arguments_of, merge
+from icl_lightning.config.describe import describe
+from icl_lightning.config.merge import arguments_of, merge, walk
 from icl_lightning.config.migrate import FORMAT
 from icl_lightning.config.read import FREE_TEXT, Config, Overrides, RecipeSource, pairs, read_recipe
 from icl_lightning.config.yaml_text import format_yaml

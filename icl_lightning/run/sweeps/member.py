@@ -10,7 +10,7 @@ from pathlib import Path
 from lightning import Trainer
 
 from icl_lightning.config.allow import users_files
-from icl_lightning.config.describe import walk
+from icl_lightning.config.merge import walk
 from icl_lightning.config.read import Config, RecipeSource
 from icl_lightning.files import write_atomically
 from icl_lightning.report.summary_rows import OK, Outcome
