@@ -57,8 +57,13 @@ CASES = {
         **{"injection": icl.NestedInjection(inner=1), "carry": icl.Carry(steps=2, exploration=0.5), "post_norm": True},
         **{"halting": icl.CorrectnessHalting(cap=4), "gradient_window": 1},
     },
-    "own mixer": {"mixer": OwnMixer(), "mask": icl.FullMask()},
-    "own mixer with a learned stop": {"mixer": OwnMixer(), "halting": icl.LearnedHalting(cap=4), "checkpointing": True},
+    "own mixer": {"mixer": OwnMixer(), "heads": 1, "mask": icl.FullMask()},
+    "own mixer with a learned stop": {
+        "mixer": OwnMixer(),
+        "heads": 1,
+        "halting": icl.LearnedHalting(cap=4),
+        "checkpointing": True,
+    },
 }
 COMPILED = ["own mixer with a learned stop"]
 STEPS = 3
@@ -71,7 +76,7 @@ def task():
 
 def first_model(name):
     torch.manual_seed(0)
-    return icl.LoopedTransformer(task().spec, layers=1, width=8, heads=2, optimizer=SGD(), **CASES[name])
+    return icl.LoopedTransformer(task().spec, layers=1, width=8, optimizer=SGD(), **{"heads": 2} | CASES[name])
 
 
 def train(name, **arguments):

@@ -144,9 +144,7 @@ class WithBlocks:
 
     def idle_settings(self: Any) -> dict[str, str]:
         layers = self._blocks.layers(len(self.backbone.blocks), self.read_in.max_tokens)
-        found = idle_settings(layers, self.backbone.mask, self._blocks.mlp_ratio > 0, tries=True)
-        found.pop("heads", None)  # A report card gives every mixer the heads of its recipes.
-        return found
+        return idle_settings(layers, self.backbone.mask, self._blocks.mlp_ratio > 0, tries=True)
 
 
 class Transformer(WithBlocks, SequenceModel):

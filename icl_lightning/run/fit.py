@@ -84,6 +84,8 @@ def fit(
             plan = plan_run(folder, resolved, model, **options) if named else Plan("new")
         if first and plan.action == "finished":
             return open_run(folder, resolved)
+        if plan.step is None:
+            model.check_settings()
         _start_weights(model, resolved, plan)
         check_unseen(resolved, task, model)
         if delegates := first and not relaunch and starts_processes(trainer):

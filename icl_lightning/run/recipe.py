@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, reduce
 from math import log10
@@ -296,7 +297,18 @@ def load_recipe(
     source = read_recipe(dict(live.as_data(recipe, objects)) if isinstance(recipe, Mapping) else recipe)
     changes = live.as_data(overrides, objects)
     imports = Imports(allow, [*folders, *source.folders])
-    return Recipe(source.override(changes), imports, objects, _not_named(copies or {}, changes))
+    loaded = Recipe(source.override(changes), imports, objects, _not_named(copies or {}, changes))
+    if _inherits_idle_heads(loaded):
+        return Recipe(loaded.source.override({"model.heads": 1}), imports, objects, loaded.copies)
+    return loaded
+
+
+def _inherits_idle_heads(recipe: Recipe) -> bool:
+    """Whether the heads were set for another mixer than the recipe's, which never reads them and would refuse them."""
+    heads, mixer = (max(recipe.source.layers_setting(key), default=-1) for key in ("model.heads", "model.mixer"))
+    with suppress(UsageError):  # A model that cannot be built is refused where it is used.
+        return 0 <= heads < mixer and "heads" in recipe.model(recipe.task().spec).idle_settings()
+    return False
 
 
 def portable(overrides: Overrides | None) -> list[tuple[str, Any]]:

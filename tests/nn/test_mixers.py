@@ -334,7 +334,7 @@ class Elsewhere(Deaf):
         return layer
 
 
-SETTINGS = {"gated": True, "positions": icl.RotaryPositions(), "mask": icl.WindowMask(2), "bias": True}
+SETTINGS = {"heads": 2, "gated": True, "positions": icl.RotaryPositions(), "mask": icl.WindowMask(2), "bias": True}
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -372,3 +372,10 @@ def test_a_trainer_refuses_it_too_but_resumes_a_stored_model_that_has_one():
     stored = icl.Model.load_from_checkpoint("stored.ckpt", gated=True)
     second.fit(stored, TASK, ckpt_path="stored.ckpt")
     assert second.global_step == 2 and list(stored.idle_settings()) == ["gated"]
+
+
+def test_idle_heads_are_dropped_if_they_are_inherited_and_refused_if_they_are_typed():
+    assert icl.fit("tiny.yaml", {"model.mixer": Mean(), "trainer.max_steps": 1}).step == 1
+    with pytest.raises(icl.UsageError, match="heads=2"):
+        icl.fit("tiny.yaml", {"model.mixer": Mean(), "model.heads": 2}, out="run")
+    assert not Path("run").exists()

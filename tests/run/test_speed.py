@@ -41,7 +41,7 @@ def test_a_compiled_looped_model_with_a_users_mixer_trains_as_the_plain_one(acce
         "trainer": {"max_steps": 4, "accelerator": accelerator, "precision": "32-true"},
         "evaluate": {"standard": {"examples": 4}},
     }
-    settings = {"model.mixer": OwnMixer(), "model.optimizer": SGD()}
+    settings = {"model.mixer": OwnMixer(), "model.heads": 1, "model.optimizer": SGD()}
     fit(recipe, settings, out="plain")
     torch.compiler.reset()
     graphs = counters["stats"]["unique_graphs"]
