@@ -81,7 +81,7 @@ def _weights_for(model: nn.Module, checkpoint: Checkpoint, trains: bool = False)
     if rule is None or is_trained:
         return stored
     own = rule.state_dict(prefix="halting.") if isinstance(rule, nn.Module) else {}
-    if own and not trains:
+    if own and not trains and any(weight.requires_grad for weight in rule.parameters()):
         raise UsageError(
             f"The halting rule {type(rule).__name__} has parameters, and was not trained with these weights. "
             "Choose one without parameters, or train it: icl fit --init_from=RUN."

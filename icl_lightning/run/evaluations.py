@@ -19,6 +19,7 @@ from icl_lightning.core.setup import Setup
 from icl_lightning.core.task import Task
 from icl_lightning.errors import Diverged, UsageError, root_cause, suggest
 from icl_lightning.nn.leaks import check_no_leak
+from icl_lightning.nn.loop.learned_halting import TrainableHalting
 from icl_lightning.nn.loop.model import LoopedModel
 from icl_lightning.run.recipe import Recipe
 from icl_lightning.run.results import check_names
@@ -112,7 +113,7 @@ def dry_run_training(recipe: Recipe, task: Task, model: Model, device: torch.dev
             raise UsageError(f"evaluate.{name}.step: this run keeps no step {step}. Set checkpoints.keep_every.")
         if evaluation["track"] and evaluation["model"]:
             rule = getattr(recipe.model(task.spec, evaluation["model"]), "halting", None)
-            if evaluation["model"].keys() != {"halting"} or isinstance(rule, torch.nn.Module):
+            if evaluation["model"].keys() != {"halting"} or isinstance(rule, TrainableHalting):
                 allowed = "It may only swap in a halting rule without parameters."
                 raise UsageError(f"evaluate.{name}.track: it changes the model, so it cannot be tracked. {allowed}")
         known = {row.metric for row in rows if row.evaluation == name}

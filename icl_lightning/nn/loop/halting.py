@@ -1,10 +1,11 @@
 """Halting rules: how many loops a looped model runs on each example when it answers."""
 
 from abc import ABC, abstractmethod
+from copy import copy
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from icl_lightning.config.describe import Recorded
 from icl_lightning.errors import UsageError, check_range
@@ -34,8 +35,8 @@ class LoopState(NamedTuple):
     outputs: Tensor
 
 
-class HaltingRule(Recorded, ABC):
-    """Chooses the loop that gives each example's answer.
+class HaltingRule(Recorded, nn.Module, ABC):
+    """Chooses the loop that gives each example's answer. It is a module, so that it can replace a trained rule.
 
     Args:
         cap: The most loops to run. By default it is `cap_per_position` times the example's positions.
@@ -72,7 +73,7 @@ class HaltingRule(Recorded, ABC):
 
     def built(self, width: int) -> Self:
         """The rule for one model, whose state has this width."""
-        return self
+        return copy(self)  # Or models that share a rule would switch each other to evaluation mode.
 
     def caps(self, positions: Tensor) -> Tensor:
         """The most loops for examples with so many positions."""

@@ -36,7 +36,7 @@ class Trajectory(NamedTuple):
     carried: bool = False
 
 
-class TrainableHalting(HaltingRule, nn.Module):
+class TrainableHalting(HaltingRule):
     """A rule with parameters, which are stored with the model's. A subclass defines `build`, `forward` and `loss`."""
 
     replaces_loss = False

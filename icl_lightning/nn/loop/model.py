@@ -72,13 +72,8 @@ class LoopedModel(SequenceModel):
         self.loops, self.carry, self.checkpointing = loops, carry, checkpointing
         self.gradient_window, self.loss_window, self.hold = gradient_window, loss_window, hold
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "halting" and hasattr(self, name):
-            delattr(self, name)  # torch would not let a rule without parameters replace one with them.
-        super().__setattr__(name, value)
-
     def hidden_matrices(self) -> list[nn.Parameter]:
-        stop_head = {weight for name, weight in self.named_parameters() if name.startswith("halting.")}
+        stop_head = set(self.halting.parameters())
         return [matrix for matrix in super().hidden_matrices() if matrix not in stop_head]
 
     # The loop.
