@@ -14,6 +14,7 @@ from .core.curricula import RampCurriculum as RampCurriculum
 from .core.dataset import DatasetTask as DatasetTask
 from .core.evaluation import evaluate as evaluate
 from .core.evaluation import predict as predict
+from .core.generation import generate as generate
 from .core.losses import Loss as Loss
 from .core.means import Means as Means
 from .core.model import Model as Model
@@ -76,6 +77,7 @@ from .families.length.programs import AdditionProgram as AdditionProgram
 from .families.length.programs import CopyProgram as CopyProgram
 from .families.length.programs import ParityProgram as ParityProgram
 from .families.length.programs import RaspProgram as RaspProgram
+from .families.length.task import ExactSolver as ExactSolver
 from .families.length.task import LengthTask as LengthTask
 from .families.puzzles.maze import GridMask as GridMask
 from .families.puzzles.maze import MazeSolver as MazeSolver
@@ -84,6 +86,9 @@ from .families.puzzles.sudoku import SudokuSolver as SudokuSolver
 from .families.puzzles.sudoku import SudokuTask as SudokuTask
 from .families.puzzles.sudoku_layers import SudokuMask as SudokuMask
 from .families.puzzles.sudoku_layers import SudokuSums as SudokuSums
+from .families.reasoning.tasks import HopsTask as HopsTask
+from .families.reasoning.tasks import PointersTask as PointersTask
+from .families.reasoning.tasks import ProductsTask as ProductsTask
 from .families.regression.functions import DecisionTrees as DecisionTrees
 from .families.regression.functions import FunctionClass as FunctionClass
 from .families.regression.functions import FunctionMixture as FunctionMixture
@@ -123,6 +128,8 @@ from .interpret.attribution import indirect_effects as indirect_effects
 from .interpret.attribution import logit_attribution as logit_attribution
 from .interpret.attribution import patch_heads as patch_heads
 from .interpret.attribution import path_effects as path_effects
+from .interpret.heads import beside_random_heads as beside_random_heads
+from .interpret.probes import fit_probe as fit_probe
 from .interpret.probes import linear_probe as linear_probe
 from .interpret.probes import logit_lens as logit_lens
 from .interpret.probes import probe as probe

@@ -10,8 +10,9 @@ from helpers import ROOT, plain_trainer, weights
 
 import icl_lightning
 from icl_lightning import Model, evaluate, load_run, resolve_recipe
+from icl_lightning.config.merge import flatten
 from icl_lightning.config.migrate import FORMER, migrate_checkpoint
-from icl_lightning.config.read import flatten, shipped_recipes
+from icl_lightning.config.read import shipped_recipes
 from icl_lightning.run.recipe import load_recipe
 
 STORED = ROOT / "tests/stored"

@@ -86,6 +86,7 @@ CHANGES = {
     **{"warmup_steps": 3, "decay_share": 0.3, "RateSchedule.decay": ("cosine", "none"), "LearnedPositions.length": 99},
     **{"trees": 2, "rate": 0.01, "penalty": 9, "signs": True, "max_iterations": 1, "alpha": 1, "neighbours": 1},
     **{"guesses": False, "mechanisms": ["copy"], "epochs": 2, "TrainedNetwork.batch_size": 1, "GreedyTree.depth": 1},
+    **{"stage_steps": 1, "letters": 30, "nodes": 7},
     **{"per": "position", "ConfidenceHalting.per": ("batch", "position")},  # On this task, None means "example".
 }
 """Another value for each argument, or a tuple of several. A `Literal` needs no entry: all of its values are tried."""
@@ -263,6 +264,10 @@ def test_a_transformers_arguments_act_on_each_mixer_or_are_refused(mixer):
     ],
 )
 def test_a_tasks_arguments_act_in_each_format_and_distribution_or_are_refused(kind, name, value):
+    if value in ("chain", "staged") and kind.chain is icl.LengthTask.chain:
+        with pytest.raises(icl.UsageError, match="defines `chain`"):
+            kind(format=value)
+        return
     own = [each for each in arguments(kind) if each not in arguments(icl.Task) and not choices(kind, each)]
     assert ignored(kind, own, **{name: value}) == []
 

@@ -128,7 +128,6 @@ def load_model(cls: Any, path: Any, allow: Allow, changes: dict[str, Any], weigh
             raise
         model = cls(**arguments)
     model.on_load_checkpoint(checkpoint)
-    recall_training(model, checkpoint)
     strict = model.strict_loading if options["strict"] is None else options["strict"]
     model.load_state_dict(_weights_for(model, checkpoint, trains=not strict), strict=strict)
     return model.to(options["map_location"]) if isinstance(options["map_location"], str | torch.device) else model

@@ -74,6 +74,7 @@ class Spec:
         answer_token: The token at which the answer starts, if the task has one.
         padding_token: The token that fills rows to one length, if the task has one.
         autoregressive: Whether the inputs after `answer_token` are the answer, which evaluation has to decode.
+        stop_token: The token that ends an answer, at which `generate` stops.
     """
 
     inputs: Literal["tokens", "vectors"]
@@ -86,6 +87,7 @@ class Spec:
     answer_token: int | None = None
     padding_token: int | None = None
     autoregressive: bool = False
+    stop_token: int | None = None
 
     @property
     def classifies(self) -> bool:

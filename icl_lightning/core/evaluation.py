@@ -4,19 +4,19 @@ Validation, tests, exports and analyses all go this way. So it is decided here a
 how its noise is seeded, and that it writes an answer without seeing the true one.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 
 import torch
-import torch.nn.functional as F
-from lightning.pytorch.plugins import DoublePrecision
 from torch import Tensor, nn
 
-from icl_lightning.core.contracts import Batch, Predictor, Spec, call
+from icl_lightning.core.contracts import Batch, Predictor, Spec
+from icl_lightning.core.generation import write_answers
 from icl_lightning.core.means import Means
-from icl_lightning.core.randomness import seeded
+from icl_lightning.core.passes import teacher_forced
 from icl_lightning.core.rows import Count, Row, Rows
+from icl_lightning.core.sampling import MAX_SAMPLES, sampled_scores
 from icl_lightning.core.task import Split, Task
+from icl_lightning.errors import UsageError, check_range
 
 
 def evaluate(
@@ -26,20 +26,31 @@ def evaluate(
     examples: int | None = None,
     name: str = "standard",
     split: Split = "test",
+    samples: int = 1,
+    temperature: float = 1.0,
 ) -> Rows:
     """Each predictor's metrics on a split of the task, as rows of `results.csv` for the evaluation `name`.
 
     All get the same examples, of which no model among them has trained on any. By default those are all of a finite
-    split, or else 1,280.
+    split, or else 1,280. With several `samples`, a model that writes its answers also samples so many at the
+    `temperature`, for pass@k and the majority's answer. Its other metrics stay greedy.
     """
+    check_range("samples", samples, 1, MAX_SAMPLES)
+    if samples > 1 and not task.spec.autoregressive:
+        raise UsageError("samples needs a task whose answer is written token by token, such as format=next_token.")
+    if samples == 1 and temperature != 1:
+        raise UsageError("temperature cannot act on one sample, which is greedy. Set samples too.")
     if models := [predictor for predictor in predictors.values() if hasattr(predictor, "trained_on")]:
         task = task.for_model(*models)
     means, scored = Means(), 0
     for batch in task.held_out(split, examples):
         scored += len(batch.inputs)
         for key, predictor in predictors.items():
-            predictions = answer(predictor, batch, task.spec)
-            means.add_scores(name, key, task, predictions, batch, getattr(predictor, "measurements", None))
+            predictions = predict(predictor, batch, task.spec)
+            measurements = dict(getattr(predictor, "measurements", {}))
+            if samples > 1 and isinstance(predictor, nn.Module):
+                measurements |= sampled_scores(predictor, task, batch, samples, temperature)
+            means.add_scores(name, key, task, predictions, batch, measurements)
     return Rows(means.rows(), {name: Count(scored, task.left_out(split))})
 
 
@@ -55,55 +66,13 @@ def directions(task: Task) -> dict[str, bool | None]:
     return {metric: score.higher_is_better for metric, score in scores.items()}
 
 
-def answer(predictor: Predictor, batch: Batch, spec: Spec | None = None) -> Tensor:
+def predict(predictor: Predictor, batch: Batch, spec: Spec | None = None) -> Tensor:
     """Predictions as they are scored, on the batch's device.
 
     A module runs on its own device, in evaluation mode, with noise from the batch's seed. In an autoregressive task
     the predictor reads its own greedy choices. A plain function needs the task's `spec` for that.
     """
     spec = spec or getattr(predictor, "spec", None)
-    return _decode(predictor, batch, spec)[1] if spec and spec.autoregressive else predict(predictor, batch)
-
-
-def as_written(predictor: Predictor, batch: Batch, spec: Spec) -> Batch:
-    """The batch as the predictor reads it: with its own greedy choices in place of any true answer in the inputs."""
-    return batch._replace(inputs=_decode(predictor, batch, spec)[0]) if spec.autoregressive else batch
-
-
-def _decode(predictor: Predictor, batch: Batch, spec: Spec) -> tuple[Tensor, Tensor]:
-    """The inputs with the answer that the predictor writes, and the logits that it chose from."""
-    _, in_answer = spec.regions(batch.inputs)
-    to_write = in_answer & F.pad(in_answer, (1, -1))
-    inputs = batch.inputs.masked_fill(to_write, 0)
-    logits = torch.zeros(*inputs.shape, spec.output_size, device=inputs.device)
-    for position in in_answer.any(dim=0).nonzero().flatten().tolist():
-        chosen = logits[:, position - 1].argmax(dim=-1)
-        inputs[:, position] = chosen.where(to_write[:, position], inputs[:, position])
-        so_far = {field: getattr(batch, field)[:, : position + 1] for field in ("targets", "scored")}
-        logits[:, position] = predict(predictor, batch._replace(inputs=inputs[:, : position + 1], **so_far))[:, -1]
-    return inputs, logits
-
-
-@torch.no_grad()
-def predict(predictor: Predictor, batch: Batch) -> Tensor:
-    """One pass over the inputs as they are, on the batch's device."""
-    with evaluating(predictor, batch) as moved:
-        return call(predictor, moved).to(batch.inputs.device)
-
-
-@contextmanager
-def evaluating(predictor: object, batch: Batch) -> Iterator[Batch]:
-    """Seed the noise, and put a module in evaluation mode. Gives the batch on the module's device, in its precision."""
-    modules = list(predictor.modules()) if isinstance(predictor, nn.Module) else []
-    modes = [module.training for module in modules]
-    if modules:
-        weight = next(modules[0].eval().parameters(), batch.inputs)
-        batch = batch.to(weight.device)
-        if weight.dtype == torch.float64:
-            batch = DoublePrecision().convert_input(batch)
-    try:
-        with seeded(batch.seed, batch.inputs.device):
-            yield batch
-    finally:
-        for module, training in zip(modules, modes, strict=True):
-            module.training = training
+    if spec and spec.autoregressive:
+        return write_answers(predictor, batch, spec)[1]
+    return teacher_forced(predictor, batch)

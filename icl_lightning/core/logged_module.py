@@ -9,9 +9,10 @@ from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 
 from icl_lightning.core.contracts import Batch, Spec
-from icl_lightning.core.evaluation import answer, evaluate, headlines, predict
+from icl_lightning.core.evaluation import evaluate, headlines, predict
 from icl_lightning.core.hardware import full_precision
 from icl_lightning.core.means import Means
+from icl_lightning.core.passes import teacher_forced
 from icl_lightning.core.rows import MODEL, Row
 from icl_lightning.core.task import Task, no_fingerprints
 from icl_lightning.errors import Diverged
@@ -40,7 +41,7 @@ class LoggedModule(LightningModule):
 
     def training_metrics(self, batch: Batch, step: int) -> dict[str, float]:
         """More to log about a training batch: for classes, the accuracy. It costs a forward pass of its own."""
-        return accuracy(predict(self, batch), batch) if self.spec.classifies else {}
+        return accuracy(teacher_forced(self, batch), batch) if self.spec.classifies else {}
 
     def on_fit_start(self) -> None:
         if isinstance(task := self.trainer.datamodule, Task):  # type: ignore[attr-defined]
@@ -85,7 +86,7 @@ class LoggedModule(LightningModule):
         """Log the loss, and return the predictions."""
         stage, predictions = self._stage, self.predict_step(batch)
         with full_precision(batch.inputs):  # A loss is that of training, where the true answer is read.
-            loss = self.loss(predict(self, batch) if self.spec.autoregressive else predictions, batch)
+            loss = self.loss(teacher_forced(self, batch) if self.spec.autoregressive else predictions, batch)
         # The divisor is the same on every rank, and weighs each batch by its scored positions.
         weight = 1 if batch.divisor is None else round(float(batch.divisor) * self.trainer.world_size)
         self.log(f"{stage}/loss", loss, batch_size=weight, sync_dist=True, logger=None if stage == "test" else False)
@@ -96,7 +97,7 @@ class LoggedModule(LightningModule):
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
         """Predictions as `evaluate` scores them."""
         with full_precision(batch.inputs):
-            return answer(self, batch)
+            return predict(self, batch)
 
     @property
     def _stage(self) -> str:
@@ -107,7 +108,7 @@ class LoggedModule(LightningModule):
             self._means = Means(self.device, across_ranks=True)
         if isinstance(task := self.trainer.datamodule, Task):  # type: ignore[attr-defined]
             if getattr(type(self), f"{self._stage}_step") is not LoggedModule.validation_step:
-                outputs = answer(self, batch)  # A user's step may return anything.
+                outputs = predict(self, batch)  # A user's step may return anything.
             self._means.add_scores(self._stage, MODEL, task, outputs, batch, self.measurements)
 
     on_test_batch_end = on_validation_batch_end

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from icl_lightning.config.describe import Recorded
 from icl_lightning.config.migrate import migrate_checkpoint
 from icl_lightning.core.carried import Carried, CarriedParts
-from icl_lightning.core.checkpoints import add_description, load_model
+from icl_lightning.core.checkpoints import add_description, load_model, recall_training
 from icl_lightning.core.contracts import Batch, Spec, call, check_predictions
 from icl_lightning.core.decoder import Decoder
 from icl_lightning.core.hardware import has_fast_bfloat16
@@ -98,6 +97,7 @@ class Model(Recorded, LoggedModule, ABC):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         migrate_checkpoint(checkpoint)
+        recall_training(self, checkpoint)
         self._carried, self._is_stored = CarriedParts(checkpoint.get("carried")), True
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -213,15 +213,3 @@ class Model(Recorded, LoggedModule, ABC):
 def divisor(batch: Batch) -> Tensor:
     """The scored positions that a summed loss is divided by."""
     return batch.scored.sum().clamp(min=1) if batch.divisor is None else batch.divisor
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, after which each module is as it was."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
+from inspect import unwrap
 from typing import Any, Literal
 
 import torch
@@ -121,7 +122,8 @@ class MuonAdamW(torch.optim.AdamW):
                         by_shape[matrix.shape].append(matrix)
                 for matrices in by_shape.values():
                     self._muon_step(matrices, group)
-        super().step()
+        with torch.no_grad():  # torch wraps each class's step in the user's hooks, which must not run twice.
+            unwrap(torch.optim.AdamW.step)(self)
         return loss
 
     @torch.no_grad()

@@ -1,10 +1,11 @@
 """An evaluation that is ready to run, from which tests, exports and analyses all take their examples."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from icl_lightning.core.contracts import Batch, Predictor, Solver
-from icl_lightning.core.evaluation import as_written, evaluate
+from icl_lightning.core.evaluation import evaluate
+from icl_lightning.core.generation import as_written
 from icl_lightning.core.model import Model
 from icl_lightning.core.rows import MODEL, Rows
 from icl_lightning.core.task import HELD_OUT_BATCH_SIZE, MAX_EXAMPLES, Split, Task
@@ -20,6 +21,8 @@ class Setup(NamedTuple):
     examples: int | None
     name: str = "standard"
     split: Split = "test"
+    samples: int = 1
+    temperature: float = 1.0
 
     @property
     def predictors(self) -> dict[str, Predictor]:
@@ -27,7 +30,8 @@ class Setup(NamedTuple):
 
     def evaluate(self, predictors: Mapping[str, Predictor], examples: int | None = None) -> Rows:
         """The rows of any predictors on the evaluation's examples, or on so many."""
-        return evaluate(self.task, predictors, examples=examples or self.examples, name=self.name, split=self.split)
+        options: dict[str, Any] = {key: getattr(self, key) for key in ("name", "split", "samples", "temperature")}
+        return evaluate(self.task, predictors, examples=examples or self.examples, **options)
 
     def batches(self, examples: int | None = None, at: int | None = None) -> Iterator[Batch]:
         """The evaluation's examples, or so many, with the model's own words in place of any true answer.

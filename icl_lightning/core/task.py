@@ -168,6 +168,10 @@ class Task(Recorded, LightningDataModule, ABC):
         counted, x = batch.scored.any(dim=-1), self.example_x(batch)
         return Score(exact[counted].float(), None if x is None else x[counted], higher_is_better=True)
 
+    def final_answers(self, tokens: Tensor, batch: Batch) -> Tensor:
+        """The answers (example, slot) in chosen tokens (example, position), in a form in which equal ones are equal."""
+        return tokens.where(batch.scored, -1)
+
     def example_x(self, batch: Batch) -> Tensor | None:
         """Each example's place on the axis (example,), if a whole example has one, as its length is."""
         return None
@@ -310,6 +314,10 @@ class QueryTask(Task):
     @abstractmethod
     def show(self, batch: Batch, outputs: Tensor) -> str:
         """One example's outputs (position, output) as a line of text."""
+
+    def show_answer(self, batch: Batch, outputs: Tensor) -> str:
+        """The final answer in them alone, as people write it."""
+        return self.show(batch, outputs)
 
     def picture(self, batch: Batch, outputs: Tensor, panel: Any) -> None:
         """Draw them on matplotlib's axes too, if the task can."""

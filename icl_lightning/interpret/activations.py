@@ -24,7 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Batch, call
-from icl_lightning.core.evaluation import evaluating
+from icl_lightning.core.passes import evaluating
 from icl_lightning.errors import UsageError, check_range, suggest
 from icl_lightning.nn.blocks import Block
 from icl_lightning.nn.hooks import HookPoint
@@ -47,16 +47,19 @@ def _visit_blocks(model: nn.Module, batch: Batch, visitor: Visitor, patterns: bo
         return visitor("output", call(model, batch))
     if batch.queries is not None:
         raise UsageError("Activations have one name each, but shifted queries take several passes. Use plain prompts.")
-    layer = -1
+    layer = before_coda = -1
+    coda = list(getattr(getattr(model, "coda", None), "blocks", ()))
 
     def show(kind: str, activation: Tensor) -> Tensor:
         if len(activation) != len(batch.inputs):
             raise UsageError("These examples stop at different loops. Set model.halting to a FixedHalting.")
         return visitor(f"{layer}.{kind}", activation)
 
-    def enter(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        nonlocal layer
-        layer += 1
+    def enter(block: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        nonlocal layer, before_coda
+        # A coda runs after every loop, for the halting rule. The next loop takes its numbers again.
+        before_coda += block not in coda
+        layer = layer + 1 if block in coda else before_coda
         return show("input", arguments[0]), *arguments[1:]
 
     def before_projection(heads: int, _: nn.Module, arguments: tuple[Any, ...]) -> Tensor:

@@ -14,9 +14,10 @@ from torch import Tensor
 
 import icl_lightning as icl
 from icl_lightning.core.contracts import Batch
-from icl_lightning.core.evaluation import answer, directions, evaluating
+from icl_lightning.core.evaluation import directions, predict
 from icl_lightning.core.means import Means
 from icl_lightning.core.model import Model
+from icl_lightning.core.passes import evaluating
 from icl_lightning.core.rows import MODEL, Count, Row, Rows
 from icl_lightning.core.setup import Setup
 from icl_lightning.core.task import QueryTask
@@ -163,12 +164,11 @@ def _alike(run: icl.Run, examples: int, at: int | None) -> tuple[Setup, list[Bat
     notes, first = _scope(setup, at), next(setup.batches(examples, at))
     if first.queries is not None:
         raise UsageError("This analysis needs plain prompts, without shifted queries.")
-    if isinstance(model, LoopedModel):
-        icl.predict(model, first)
-        stops = model.measurements["loops"]
-        model.halting = FixedHalting(int(stops.median()))
+    predict(model, first)
+    if (stops := getattr(model, "measurements", {}).get("loops")) is not None:
+        setup = setup._replace(model=model.with_loops(int(stops.median())))
         if len(stops.unique()) > 1:
-            notes.append(f"All run {model.halting.cap} loops, the median of the stops that the model's rule chooses.")
+            notes.append(f"All run {int(stops.median())} loops, the median of the stops that the model's rule chooses.")
     return setup, list(setup.batches(examples, at)), notes
 
 
@@ -288,7 +288,7 @@ def loops(run: icl.Run, *, examples: int | None = None, loops: int | None = None
                     doubts.append(confidence.doubt(state))
                     add(MODEL, "doubt", doubts[-1], x, False, loop=state.loop)
 
-        answer(model, batch)
+        predict(model, batch)
         stops = {"own_rule": model.measurements["loops"]}
         if batch.loops is not None:
             stops["oracle"] = batch.loops

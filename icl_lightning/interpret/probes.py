@@ -1,7 +1,6 @@
 """What the residual stream holds: as a linear probe reads it, and as the model's own read-out does."""
 
-from collections.abc import Iterable
-from copy import deepcopy
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -9,15 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Batch
-from icl_lightning.core.evaluation import evaluating
+from icl_lightning.core.model import Model
+from icl_lightning.core.passes import evaluating
 from icl_lightning.core.randomness import generator
 from icl_lightning.errors import UsageError, check_range
 from icl_lightning.interpret.activations import capture, patch, token_at
-from icl_lightning.nn.loop.halting import FixedHalting
-from icl_lightning.nn.loop.model import LoopedModel
 
 MAX_PROBE_NUMBERS = 2**29
-_PENALTY = 1e-4
 
 
 class Probe(NamedTuple):
@@ -52,29 +49,41 @@ def _fit(features: Tensor, labels: Tensor, scored: Tensor, fitted: Tensor) -> fl
     fitted = fitted[:, None].expand_as(scored)[scored]
     if fitted.all() or not fitted.any():
         return float("nan")
-    x, y = features[scored].double(), labels[scored]
-    x = x - x[fitted].mean(dim=0)
-    x = x / x[fitted].square().mean().sqrt().clamp(min=1e-12)  # One scale for all, so that no basis is favoured.
-    if y.is_floating_point():
-        y = y.double().reshape(len(y), -1)
-        mean, own = y[fitted].mean(dim=0), x[fitted]
-        gram = own.T @ own + _PENALTY * len(own) * torch.eye(x.shape[1], device=x.device)
-        misses = x[~fitted] @ torch.linalg.solve(gram, own.T @ (y[fitted] - mean)) + mean - y[~fitted]
-        return float(1 - misses.square().sum() / (y[~fitted] - y[~fitted].mean(dim=0)).square().sum())
-    classes, y = y.unique(return_inverse=True)
-    check_range("The labels times their classes", len(y) * len(classes), 1, MAX_PROBE_NUMBERS)
-    x = F.pad(x, (0, 1), value=1).float()
-    return float(((x[~fitted] @ _logistic(x[fitted], y[fitted], len(classes))).argmax(1) == y[~fitted]).double().mean())
+    x, y = features[scored], labels[scored]
+    guesses, y = fit_probe(x[fitted], y[fitted])(x[~fitted]), y[~fitted]
+    if not y.is_floating_point():
+        return float((guesses == y).double().mean())
+    return float(1 - (guesses - y).square().sum() / (y - y.mean(dim=0)).square().sum())
+
+
+def fit_probe(features: Tensor, labels: Tensor, penalty: float = 1e-4) -> Callable[[Tensor], Tensor]:
+    """A function from features (row, feature) to labels: ridge regression for floats, and logistic for classes."""
+    mean = features.double().mean(dim=0)
+    scale = (features - mean).square().mean().sqrt().clamp(min=1e-12)  # One for all, so that no basis is favoured.
+
+    def standard(features: Tensor) -> Tensor:
+        return F.pad((features - mean) / scale, (0, 1), value=1)
+
+    x = standard(features)
+    penalties = F.pad(torch.full_like(mean, penalty), (0, 1))  # The constant is free.
+    if labels.is_floating_point():
+        gram, moments = x.T @ x + len(x) * penalties.diag(), torch.tensordot(x.T, labels.double(), dims=1)
+        weights = torch.tensordot(torch.linalg.inv(gram), moments, dims=1)
+        return lambda features: torch.tensordot(standard(features), weights, dims=1)
+    classes, indices = labels.unique(return_inverse=True)
+    check_range("The labels times their classes", len(x) * len(classes), 1, MAX_PROBE_NUMBERS)
+    weights = _logistic(x.float(), indices, len(classes), penalties.float())
+    return lambda features: classes[(standard(features).float() @ weights).argmax(dim=-1)]
 
 
 @torch.enable_grad()
-def _logistic(x: Tensor, y: Tensor, classes: int) -> Tensor:
+def _logistic(x: Tensor, y: Tensor, classes: int, penalties: Tensor) -> Tensor:
     weights = x.new_zeros(x.shape[1], classes, requires_grad=True)
     optimizer = torch.optim.LBFGS([weights], max_iter=200, history_size=10, line_search_fn="strong_wolfe")
 
     def closure() -> Tensor:
         optimizer.zero_grad()
-        loss = F.cross_entropy(x @ weights, y) + _PENALTY / 2 * weights[:-1].square().sum()
+        loss = F.cross_entropy(x @ weights, y) + (penalties @ weights.square()).sum() / 2
         loss.backward()
         return loss.detach()
 
@@ -94,18 +103,14 @@ def probe(model: nn.Module, batch: Batch, labels: Tensor, names: str | Iterable[
 
 
 @torch.no_grad()
-def logit_lens(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+def logit_lens(model: Model, batch: Batch) -> dict[str, Tensor]:
     """The outputs if each `L.state` went straight to the last norm and the read-out.
 
     A looped model also has its outputs after each loop, as `loop 1` and so on.
     """
     states = capture(model, batch, "*.state")
-    by_loop, last = {}, [*states][-1]
-    if isinstance(model, LoopedModel):
-        model = deepcopy(model)
-        with evaluating(model, batch) as moved:
-            loops = model.loop(moved.inputs).states(model.halting, moved.loops)
-            by_loop = {f"loop {state.loop}": state.outputs for _, state, _ in loops}
-        model.halting = FixedHalting(1)  # The read-out is the same after any loop, and this is the cheapest.
-        *_, last = capture(model, batch, "*.state")
+    with evaluating(model, batch) as moved:
+        by_loop = {f"loop {loop}": outputs for loop, outputs in enumerate(model.outputs_by_loop(moved), start=1)}
+    model = model.with_loops(1)  # The read-out is the same after any loop, and this is the cheapest.
+    *_, last = capture(model, batch, "*.state")
     return {name: patch(model, batch, {last: state}) for name, state in states.items()} | by_loop

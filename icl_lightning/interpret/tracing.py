@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from icl_lightning.core.contracts import Batch
-from icl_lightning.core.evaluation import answer, evaluating
+from icl_lightning.core.evaluation import predict
+from icl_lightning.core.passes import evaluating
 from icl_lightning.core.task import QueryTask
 from icl_lightning.errors import check_range
 from icl_lightning.nn.loop.halting import ConfidenceHalting, FixedHalting, OracleHalting
@@ -26,7 +27,7 @@ def trace_query(task: QueryTask, model: LoopedModel, batch: Batch, loops: int | 
     """A table of the answer after each loop and, if the task has pictures, a figure of some."""
     confidence, own = ConfidenceHalting(per="example"), None
     if not isinstance(model.halting, OracleHalting):
-        answer(model, batch)
+        predict(model, batch)
         own = int(model.measurements["loops"])
     if loops is None:
         usual = int(confidence.caps(torch.tensor(batch.inputs.shape[1])))

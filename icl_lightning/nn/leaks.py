@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Batch, Predictor, Spec, check_predictions
-from icl_lightning.core.evaluation import predict
 from icl_lightning.core.model import Model
+from icl_lightning.core.passes import teacher_forced
 from icl_lightning.core.randomness import seeded
 from icl_lightning.core.task import Task
 from icl_lightning.errors import Leak, UsageError
@@ -45,15 +45,11 @@ def check_no_leak(predictor: Predictor | Mask, task: Task, *, max_positions: int
             _check_halting(predictor, batch, other)
         predictor = predictor.with_loops(_LOOPS)
 
-    def outputs(batch: Batch) -> Tensor:
-        with seeded(0):  # A model with noise gets the same noise in every call.
-            return predict(predictor, batch)
-
-    original = outputs(batch)
+    original = teacher_forced(predictor, batch)  # Training reads the true answer, so a leak would show there.
     check_predictions(spec, original, batch)
 
     def moves(changed: Batch, watched: Tensor = batch.scored) -> bool:
-        return _differ(original[watched], outputs(changed)[watched])
+        return _differ(original[watched], teacher_forced(predictor, changed)[watched])
 
     if moves(batch):
         raise UsageError("The predictions differ from one call to the next, so they cannot be checked for leaks.")

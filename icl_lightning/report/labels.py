@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from icl_lightning.config.read import flatten
+from icl_lightning.config.merge import flatten
 from icl_lightning.core.rows import NAMES
 
 

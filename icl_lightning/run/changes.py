@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from icl_lightning.config.read import flatten
+from icl_lightning.config.merge import flatten
 from icl_lightning.errors import UsageError
 from icl_lightning.run.folder import RunFolder
 from icl_lightning.run.recipe import Recipe

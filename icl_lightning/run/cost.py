@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from icl_lightning.core.checkpoints import Checkpoint
-from icl_lightning.core.evaluation import predict
 from icl_lightning.core.model import Model, divisor
+from icl_lightning.core.passes import teacher_forced
 from icl_lightning.core.task import Task
 from icl_lightning.errors import root_cause
 from icl_lightning.nn.transformer import Transformer
@@ -66,9 +66,9 @@ def training_record(model: Model, task: Task, checkpoint: Checkpoint) -> dict[st
 def validation_loss(model: Model, task: Task) -> float:
     """The model's mean loss over the scored positions of the validation set."""
     total = count = 0.0
-    for batch in task.held_out("validation", task.validation_examples):
+    for batch in task.for_model(model).held_out("validation", task.validation_examples):
         batch = batch.to(model.device)
-        total += float(model.loss(predict(model, batch), batch) * divisor(batch))
+        total += float(model.loss(teacher_forced(model, batch), batch) * divisor(batch))
         count += float(divisor(batch))
     return total / count
 

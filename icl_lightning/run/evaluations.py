@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import copy
 from dataclasses import replace
 from functools import lru_cache
 
@@ -20,7 +19,6 @@ from icl_lightning.core.task import Task
 from icl_lightning.errors import Diverged, UsageError, root_cause, suggest
 from icl_lightning.nn.leaks import check_no_leak
 from icl_lightning.nn.loop.learned_halting import TrainableHalting
-from icl_lightning.nn.loop.model import LoopedModel
 from icl_lightning.run.recipe import Recipe
 from icl_lightning.run.results import check_names
 
@@ -39,7 +37,8 @@ def setups(
     for shifted_name, task in shifted_tasks(recipe, name):
         task = task.for_model(model)
         check_spec(built_for, task.spec, f"The task of the evaluation '{shifted_name}'")
-        yield Setup(task, model, solvers, evaluation["examples"], shifted_name, evaluation["split"])
+        options = {key: evaluation[key] for key in ("examples", "split", "samples", "temperature")}
+        yield Setup(task, model, solvers, name=shifted_name, **options)
 
 
 def shifted_tasks(recipe: Recipe, name: str) -> Iterator[tuple[str, Task]]:
@@ -72,17 +71,15 @@ def dry_run(recipe: Recipe, built_for: Spec, checkpoint: Checkpoint, device: tor
     for name in recipe.evaluations:
         with _short_errors(f"evaluate.{name}" if name != "standard" else ""):
             ready = list(setups(recipe, name, built_for, checkpoint, device))
-            if isinstance(model := ready[0].model, LoopedModel) and model.halting.cap is None:
-                model.halting = copy(model.halting)  # It may be an argument's default, which all models share.
-                model.halting.cap = _DRY_RUN_LOOPS  # An untrained rule may never stop.
+            model = ready[0].model.with_loops(_DRY_RUN_LOOPS, at_most=True)  # An untrained rule may never stop.
             for each in ready:
                 # For a large model each check takes a while, so tasks of one layout share it.
                 whole = each.task.for_model()  # The check may use examples that were trained on.
                 scored = whole.batch("validation", 0).scored.any(dim=0).tolist()
                 if (layout := (recipe.evaluations[name]["model"], each.task.spec, scored)) not in checked:
-                    check_no_leak(each.model, whole, max_positions=_LEAK_POSITIONS)
+                    check_no_leak(model, whole, max_positions=_LEAK_POSITIONS)
                     checked.append(layout)
-                rows += each.evaluate({MODEL: each.model}, examples=2)
+                rows += each.evaluate({MODEL: model}, examples=2)
         for each in ready:
             for key, solver in each.solvers.items():
                 with _short_errors(f"evaluate.{name}.solvers.{key}", "solver"):
@@ -153,7 +150,6 @@ def score(
         for setup in setups(recipe, name, built_for, read(evaluation["step"]), device):
             found = setup.evaluate(setup.predictors)
             rows += found
-            rows.counts |= found.counts
     standard = [row for row in rows if (row.evaluation, row.predictor) == ("standard", MODEL)]
     if not all(math.isfinite(row.value) for row in standard):
         raise Diverged("The model diverged: its predictions on the standard evaluation are not finite.")

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 from torch.utils.tensorboard.summary import hparams
 
-from icl_lightning.config.read import flatten
+from icl_lightning.config.merge import flatten
 from icl_lightning.core.contracts import Predictor
 from icl_lightning.core.evaluation import evaluate, headlines
 from icl_lightning.core.logged_module import catch_up_averages, is_logging_step, log_at_step

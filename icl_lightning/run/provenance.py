@@ -9,8 +9,8 @@ from pathlib import Path
 
 from icl_lightning.config.allow import users_files
 from icl_lightning.config.merge import walk
-from icl_lightning.core.evaluation import predict
 from icl_lightning.core.model import Model
+from icl_lightning.core.passes import teacher_forced
 from icl_lightning.core.task import Task
 from icl_lightning.errors import UsageError, is_users_file
 from icl_lightning.files import write_atomically
@@ -52,7 +52,7 @@ def behaviour(recipe: Recipe, task: Task, model: Model) -> float | None:
     if users_modules(recipe):
         with suppress(Exception):  # Such as a layer that runs only on a GPU.
             batch = task.for_model(model).batch("validation", 0).select(slice(_PROBED_EXAMPLES))
-            return float(model.loss(predict(model, batch), batch).detach())
+            return float(model.loss(teacher_forced(model, batch), batch).detach())
     return None
 
 

@@ -45,6 +45,8 @@ class Evaluation:
         track: Metrics to log during training too, on the validation split of this evaluation's task, or its pool.
         split: `pool` scores examples that training draws from, if the task has a finite pool.
         step: Score the checkpoint that is kept at this step, and not the last.
+        samples: Also sample so many answers to each query, for pass@k and the majority's answer.
+        temperature: That of those samples.
     """
 
     examples: int | None = 1280
@@ -55,6 +57,8 @@ class Evaluation:
     track: list[str] = field(default_factory=list)
     split: Literal["test", "pool"] = "test"
     step: int | None = None
+    samples: int = 1
+    temperature: float = 1.0
 
 
 @dataclass(kw_only=True)

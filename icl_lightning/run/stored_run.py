@@ -17,7 +17,7 @@ from icl_lightning.config.read import Overrides, pairs
 from icl_lightning.config.yaml_text import read_mapping
 from icl_lightning.core.checkpoints import Checkpoint, as_checkpoint, load_weights, read_checkpoint
 from icl_lightning.core.dataset import DatasetTask
-from icl_lightning.core.evaluation import answer
+from icl_lightning.core.evaluation import predict
 from icl_lightning.core.model import Model
 from icl_lightning.core.rows import MODEL, Count, Row, Rows
 from icl_lightning.core.task import Task
@@ -292,7 +292,7 @@ def _prediction_lines(setup: Setup) -> Iterator[str]:
     numbers = count() if rows is None else iter(rows.tolist())
     for batch in setup.task.held_out(setup.split, setup.examples):
         examples = list(islice(numbers, len(batch.inputs)))
-        answers = [answer(predictor, batch, setup.task.spec) for predictor in setup.predictors.values()]
+        answers = [predict(predictor, batch, setup.task.spec) for predictor in setup.predictors.values()]
         if setup.task.spec.classifies:
             columns = torch.stack([batch.targets, *(logits.argmax(dim=-1) for logits in answers)]).unsqueeze(-1)
         else:

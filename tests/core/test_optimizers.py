@@ -67,3 +67,13 @@ def test_muon_gets_the_blocks_matrices_and_nothing_else():
 )
 def test_schedules(schedule, factors):
     assert [schedule.factor(step, 4) for step in range(4)] == pytest.approx(factors, abs=1e-6)
+
+
+def test_a_step_hook_runs_once_even_after_a_plain_adamw_was_built():
+    weight, calls = torch.nn.Parameter(torch.ones(2)), []
+    torch.optim.AdamW([weight])
+    optimizer = AdamW().build([], [weight])
+    optimizer.register_step_post_hook(lambda *_: calls.append(weight.tolist()))
+    weight.sum().backward()
+    optimizer.step()
+    assert calls == [pytest.approx([0.999, 0.999])]

@@ -129,7 +129,9 @@ def test_the_lens_of_a_loop_is_the_model_stopped_there(parts):
     for loop in (1, 2, 3):
         model.halting = icl.FixedHalting(loop)
         assert_close(seen[f"loop {loop}"], icl.predict(model, batch))
-        assert any(torch.allclose(seen[name], seen[f"loop {loop}"], atol=1e-5) for name in layers)
+        if "coda" not in parts:  # It is among the layers only once, after the last loop.
+            assert any(torch.allclose(seen[name], seen[f"loop {loop}"], atol=1e-5) for name in layers)
+    assert len(layers) == parts.get("prelude", 0) + (12 if "injection" in parts else 6) + parts.get("coda", 0)
 
 
 def test_any_analysis_runs_over_the_kept_steps(tiny_run, tmp_path):

@@ -171,3 +171,11 @@ def test_the_step_that_was_typed_wins_over_an_evaluations_own(icl):
     assert torch.equal(run.at(4).setup().model.read_out.weight, run.at(4).model.read_out.weight)
     exports = [list(icl_lightning.export_predictions(run, step=step)) for step in (None, 8, 4)]
     assert exports[0] == exports[1] != exports[2]
+
+
+def test_predict_never_sees_a_true_answer():
+    task = icl_lightning.CopyTask(length=6, format="next_token")
+    model, batch = icl_lightning.Transformer(task.spec, layers=1, tokens="plain"), task.batch("test", 0)
+    flipped = batch._replace(inputs=torch.cat([batch.inputs[:, :7], 1 - batch.inputs[:, 7:]], dim=1))
+    assert torch.equal(icl_lightning.predict(model, batch), icl_lightning.predict(model, flipped))
+    assert not torch.equal(model(batch), model(flipped))

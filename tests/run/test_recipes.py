@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from icl_lightning import CausalMask, UsageError
 from icl_lightning.config.describe import UNRECORDED, describe
-from icl_lightning.config.read import flatten, parse_flags, shipped_recipes
+from icl_lightning.config.merge import flatten
+from icl_lightning.config.read import parse_flags, shipped_recipes
 from icl_lightning.config.yaml_text import format_yaml, parse_yaml
 from icl_lightning.core.rows import Row
 from icl_lightning.run.evaluations import dry_run_training

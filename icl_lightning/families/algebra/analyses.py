@@ -148,16 +148,15 @@ def _test_best_heads(
     The control draws its heads anew for each sequence, from among those that are not the best.
     """
     ranks = torch.cat(list(scores.values())).argsort(descending=True).argsort().cpu()
-    sizes = [len(each) for each in scores.values()]
+    layers = {name: len(values) for name, values in scores.items()}
     most, rng = min(_MAX_HEADS, len(ranks) // 2), icl.generator(task.eval_seed, _CONTROL_KEY)
     for clean, corrupt in _pairs(task, distribution, "test", examples):
         answers = clean.targets[:, -1]
         from_clean, from_corrupt = (icl.capture(model, each, ["*.heads", "output"]) for each in (clean, corrupt))
         before = _probability(from_corrupt["output"][:, -1], answers)
-        shuffled = (torch.rand(len(answers), len(ranks), generator=rng) + (ranks < most)).argsort().argsort()
-        for predictor, order in (("best heads", ranks.expand_as(shuffled)), ("random heads", shuffled)):
-            for heads in range(most + 1):
-                chosen = dict(zip(scores, (order < heads).split(sizes, dim=1), strict=True))
+        for heads in range(most + 1):
+            choices = icl.beside_random_heads(ranks < heads, ranks < most, layers, len(answers), rng)
+            for predictor, chosen in choices.items():
                 moved = icl.patch_heads(model, corrupt, from_clean, chosen)
                 without = icl.patch_heads(model, clean, from_corrupt, chosen)
                 effect = _probability(moved, answers) - before

@@ -23,6 +23,7 @@ from icl_lightning import (
     Run,
     Task,
     UsageError,
+    beside_random_heads,
     capture,
     figures,
     generator,
@@ -134,22 +135,20 @@ def _ablate(
 ) -> list[Row]:
     """The task's metrics with no head ablated, with each role's best, and with as many heads of neither role."""
     means, rng = Means(), generator(task.eval_seed, _CONTROL_KEY)
-    taken, sizes = torch.stack(list(best.values())).any(dim=0), [len(each) for each in mean_outputs.values()]
+    taken = torch.stack(list(best.values())).any(dim=0)
+    layers = {name: len(mean) for name, mean in mean_outputs.items()}
 
-    def add(evaluation: str, predictor: str, batch: Batch, ablated: Tensor) -> None:
-        layers = zip(mean_outputs.items(), ablated.split(sizes, dim=1), strict=True)
-        output = patch(model, batch, {name: partial(_to_mean, mean, heads) for (name, mean), heads in layers})
-        for metric, score in task.score(output.cpu(), batch).items():
-            means.add(evaluation, predictor, metric, score.values, int(ablated[0].sum()), score.proportion)
+    def add(evaluation: str, predictor: str, batch: Batch, ablated: Mapping[str, Tensor]) -> None:
+        changes = {name: partial(_to_mean, mean_outputs[name], heads) for name, heads in ablated.items()}
+        count = sum(int(heads[0].sum()) for heads in ablated.values())
+        for metric, score in task.score(patch(model, batch, changes).cpu(), batch).items():
+            means.add(evaluation, predictor, metric, score.values, count, score.proportion)
 
     for batch in batches:
-        shape = len(batch.inputs), len(taken)
-        add("intact", "model", batch, torch.zeros(shape, dtype=torch.bool))
+        add("intact", "model", batch, {})
         for role, heads in best.items():
-            add(role, "best heads", batch, heads.expand(shape))
-            if not taken.all():  # Each sequence draws a control of its own.
-                ranks = (torch.rand(shape, generator=rng) + taken).argsort().argsort()
-                add(role, "other heads", batch, (ranks < heads.sum()) & ~taken)
+            for predictor, chosen in beside_random_heads(heads, taken, layers, len(batch.inputs), rng).items():
+                add(role, predictor.replace("random", "other"), batch, chosen)
     return means.rows()
 
 

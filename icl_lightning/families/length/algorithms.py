@@ -31,6 +31,10 @@ class ParityTask(LengthTask):
     def solve(self, queries: Tensor) -> tuple[Tensor, int]:
         return queries.sum(dim=-1, keepdim=True) % 2, queries.shape[1]
 
+    def chain(self, queries: Tensor) -> Tensor:
+        """The parity so far: 1011 -> 1101."""
+        return queries.cumsum(dim=-1) % 2
+
 
 class CopyTask(LengthTask):
     """The same n bits, in n loops: 011 -> 011."""
@@ -76,6 +80,14 @@ class AdditionTask(LengthTask):
     def solve(self, queries: Tensor) -> tuple[Tensor, int]:
         n = queries.shape[1] // 2
         return _carried(F.pad(queries[:, :n] + queries[:, n + 1 :], (1, 0)).flip(-1)).flip(-1), n + 1
+
+    def chain(self, queries: Tensor) -> Tensor:
+        """For each column, from the lowest: the sum's bit, and the carry. 11+01 -> 01 01."""
+        n = queries.shape[1] // 2
+        columns = (queries[:, :n] + queries[:, n + 1 :]).flip(-1)
+        bits = _carried(F.pad(columns, (0, 1)))
+        carries = (bits - F.pad(columns, (0, 1)))[:, 1:] % 2  # Into the next column.
+        return torch.stack([bits[:, :-1], carries], dim=-1)
 
     def size(self, queries: Tensor) -> Tensor:
         return super().size(queries) // 2

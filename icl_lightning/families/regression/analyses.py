@@ -5,7 +5,7 @@ projected on the span of those examples. A distance is the mean squared differen
 of the task's error.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -141,10 +141,9 @@ def _match_layers(
     probes, errors = _fit_probes(model, task, examples), icl.Means()
     distances = {name: torch.zeros(len(probes), len(steps)) for name, (_, steps) in _ITERATIONS.items()}
     for batch in batches:
-        states = _layer_states(model, batch)
-        guesses = einsum(states, probes, "layer prompt point feature, layer feature -> layer prompt point").float()
+        guesses = [probe(states).float() for probe, states in zip(probes, _layer_states(model, batch), strict=True)]
         iterates = {name: _iterates(solver, steps, batch) for name, (solver, steps) in _ITERATIONS.items()}
-        for layer, guess in enumerate(guesses.unsqueeze(-1)):
+        for layer, guess in enumerate(guesses):
             errors.add("layers", "probe", "error", _distance(guess, batch.targets, batch, task), layer + 1)
             for name, each in iterates.items():
                 distances[name][layer] += _distance(guess, each, batch, task).sum(dim=0) / examples
@@ -170,15 +169,13 @@ def _iterates(solver: IterativeSolver, steps: list[int], batch: icl.Batch) -> Te
     return F.pad(torch.stack(by_prefix, dim=1).float(), (0, 0, 1, 0))
 
 
-def _fit_probes(model: icl.Transformer, task: icl.FunctionTask, examples: int) -> Tensor:
-    gram, moments = torch.tensor(0.0), torch.tensor(0.0)
-    for batch in task.held_out("validation", examples):
-        states = _layer_states(model, batch)[:, batch.scored]
-        gram, moments = gram + states.mT @ states, moments + states.mT @ batch.targets[batch.scored].double()
-    return (torch.linalg.pinv(gram, rtol=1e-10, hermitian=True) @ moments).squeeze(-1)
+def _fit_probes(model: icl.Transformer, task: icl.FunctionTask, examples: int) -> list[Callable[[Tensor], Tensor]]:
+    batches = list(task.held_out("validation", examples))
+    states = torch.cat([_layer_states(model, batch)[:, batch.scored] for batch in batches], dim=1)
+    labels = torch.cat([batch.targets[batch.scored] for batch in batches])
+    return [icl.fit_probe(layer, labels, penalty=1e-9) for layer in states]
 
 
 def _layer_states(model: icl.Transformer, batch: icl.Batch) -> Tensor:
-    """(layer, prompt, point, feature): the state after each pass through a block, and a constant feature."""
-    states = torch.stack(list(icl.capture(model, batch, "*.state").values()))[:, :, :: model.read_in.stride]
-    return F.pad(states.cpu().double(), (0, 1), value=1)
+    """(layer, prompt, point, feature): the state after each pass through a block."""
+    return torch.stack(list(icl.capture(model, batch, "*.state").values()))[:, :, :: model.read_in.stride].cpu()

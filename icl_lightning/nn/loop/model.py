@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from icl_lightning.core.carried import Carried
 from icl_lightning.core.contracts import Batch, Spec
 from icl_lightning.core.logged_module import accuracy
-from icl_lightning.core.model import Model, divisor, evaluating
+from icl_lightning.core.model import Model, divisor
+from icl_lightning.core.passes import evaluating
 from icl_lightning.errors import UsageError, check_range
 from icl_lightning.nn.context import Context
 from icl_lightning.nn.loop.carry import Carry
@@ -147,6 +148,7 @@ class LoopedModel(SequenceModel):
 
     def _decode(self, embedded: Tensor, context: Context, loops: Tensor | None) -> Tensor:
         counts = self.halting.max_loops(embedded.new_ones(1, dtype=torch.long), loops)[:, None, None]
+        self.measurements = {"loops": counts.flatten().expand(len(embedded))}
         embedded = self._before_loop(embedded, context)
         state = self.injection.first_state(embedded)
         for done in range(int(counts.max())):
@@ -206,7 +208,7 @@ class LoopedModel(SequenceModel):
     @torch.no_grad()
     def training_metrics(self, batch: Batch, step: int) -> dict[str, float]:
         """Also the task's loss after each of the first loops, over the examples that ran it."""
-        with evaluating(self):
+        with evaluating(self, batch):
             trace = self.trace(batch, step, whole=True)
         sums = traced_losses(trace, batch, self.spec).sum(dim=-1), batch.scored.sum(dim=-1)
         losses, scored = (from_first_loop(values, trace.ran).sum(dim=0) for values in sums)

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from icl_lightning.config.merge import merge
-from icl_lightning.config.read import Config, Overrides, flatten, shipped_recipes
+from icl_lightning.config.merge import flatten, merge
+from icl_lightning.config.read import Config, Overrides, shipped_recipes
 from icl_lightning.config.yaml_text import read_mapping
 from icl_lightning.core.contracts import Batch
 from icl_lightning.core.evaluation import evaluate
@@ -181,4 +181,6 @@ class Chance:
 
     def _layout(self, batch: Batch) -> int:
         """Its length or, as that grows while an answer is written, the position at which the answer starts."""
-        return int(batch.scored.any(dim=0).int().argmax()) if self.spec.autoregressive else batch.scored.shape[1]
+        if self.spec.autoregressive:
+            return int(self.spec.regions(batch.inputs)[1].any(dim=0).int().argmax())
+        return batch.scored.shape[1]

@@ -7,7 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from icl_lightning.config.read import Config, Overrides, flatten, read_recipe, shipped_recipes
+from icl_lightning.config.merge import flatten
+from icl_lightning.config.read import Config, Overrides, read_recipe, shipped_recipes
 from icl_lightning.core.evaluation import directions
 from icl_lightning.core.rows import Row, Rows
 from icl_lightning.errors import RunFailed, UsageError, check_range

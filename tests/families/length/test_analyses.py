@@ -45,7 +45,11 @@ def test_the_answer_is_wrong_after_one_loop_and_right_at_the_oracles_stop(icl, p
     rows = {(row.coordinates["loop"], *row[1:4]): row.value for row in read_results(Path("loops/results.csv"))}
     assert rows["", "oracle", "stop", 6] == 6
     assert rows["1", "model", "exact_match", 6] < 0.75 < 0.95 < rows["6", "model", "exact_match", 6]
-    assert {path.name for path in Path("loops/figures").glob("*.png")} == {"loops-doubt.png", "loops-exact_match.png"}
+    assert {path.name for path in Path("loops/figures").glob("*.png")} == {
+        "loops-answer.png",
+        "loops-doubt.png",
+        "loops-exact_match.png",
+    }
 
 
 def test_a_typed_query_is_traced(icl, parity_run, tiny_run):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import icl_lightning as icl
 from icl_lightning import rasp
-from icl_lightning.core.evaluation import answer
+from icl_lightning.core.evaluation import predict
 
 
 def add(query):
@@ -130,7 +130,7 @@ def test_next_token_answers_are_decoded_greedily_and_never_read():
     torch.manual_seed(0)
     model, batch = icl.Transformer(task.spec, layers=1, init_std=1), task.batch("train", 0).select(slice(None, None, 8))
     noise = batch._replace(targets=batch.targets.flip(0), loops=batch.loops.flip(0))
-    decoded = answer(model, noise, task.spec).argmax(dim=-1)
+    decoded = predict(model, noise, task.spec).argmax(dim=-1)
     for inputs, n, tokens in zip(batch.inputs, batch.loops, decoded, strict=True):
         row = inputs[: n + 1]
         for _ in range(n + 1):
