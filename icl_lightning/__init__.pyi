@@ -12,6 +12,7 @@ from .core.contracts import Spec as Spec
 from .core.curricula import Curriculum as Curriculum
 from .core.curricula import RampCurriculum as RampCurriculum
 from .core.dataset import DatasetTask as DatasetTask
+from .core.decoder import Decoder as Decoder
 from .core.evaluation import evaluate as evaluate
 from .core.evaluation import predict as predict
 from .core.generation import generate as generate
@@ -86,6 +87,7 @@ from .families.puzzles.sudoku import SudokuSolver as SudokuSolver
 from .families.puzzles.sudoku import SudokuTask as SudokuTask
 from .families.puzzles.sudoku_layers import SudokuMask as SudokuMask
 from .families.puzzles.sudoku_layers import SudokuSums as SudokuSums
+from .families.reasoning.latent import LatentTransformer as LatentTransformer
 from .families.reasoning.tasks import HopsTask as HopsTask
 from .families.reasoning.tasks import PointersTask as PointersTask
 from .families.reasoning.tasks import ProductsTask as ProductsTask
@@ -186,6 +188,7 @@ from .nn.positions import LearnedPositions as LearnedPositions
 from .nn.positions import NoPositions as NoPositions
 from .nn.positions import Positions as Positions
 from .nn.positions import RotaryPositions as RotaryPositions
+from .nn.sequence import CachedDecoder as CachedDecoder
 from .nn.sequence import SequenceModel as SequenceModel
 from .nn.transformer import Transformer as Transformer
 from .report import figures as figures

@@ -86,13 +86,14 @@ CHANGES = {
     **{"warmup_steps": 3, "decay_share": 0.3, "RateSchedule.decay": ("cosine", "none"), "LearnedPositions.length": 99},
     **{"trees": 2, "rate": 0.01, "penalty": 9, "signs": True, "max_iterations": 1, "alpha": 1, "neighbours": 1},
     **{"guesses": False, "mechanisms": ["copy"], "epochs": 2, "TrainedNetwork.batch_size": 1, "GreedyTree.depth": 1},
-    **{"stage_steps": 1, "letters": 30, "nodes": 7},
+    **{"stage_steps": 1, "letters": 30, "nodes": 7, "slots": 9},
     **{"per": "position", "ConfidenceHalting.per": ("batch", "position")},  # On this task, None means "example".
 }
 """Another value for each argument, or a tuple of several. A `Literal` needs no entry: all of its values are tried."""
 
 FIRST_WEIGHTS = ("init_std", "mimetic_init")
 REGRESSION, COPY = icl.FunctionTask(dims=3, points=6, batch_size=4), icl.CopyTask(length=3, batch_size=32)
+PAUSES = icl.ProductsTask(length=3, slots=3, pauses=2, format="next_token", batch_size=4)
 NOISY = icl.FunctionTask(dims=3, points=9, batch_size=4, noise=0.5, function_pool=4)
 SOLVED = {"algebra": icl.AlgebraTask(facts=12, batch_size=16), "completion": icl.CompletionTask(batch_size=2)}
 SOLVED |= {"computer": icl.FunctionTask(dims=2, points=3, batch_size=1)}
@@ -186,6 +187,7 @@ def outputs(kind, settings, keeps_weights):
         yield icl.predict(kind(**settings).fit(task), task.batch("test" if family == "puzzles" else "train", 0))
     elif issubclass(kind, icl.Model):
         task = icl.CompletionTask(rows=4, columns=4, batch_size=4) if "sketch" in arguments(kind) else REGRESSION
+        task = PAUSES if kind is icl.LatentTransformer else task
         yield from model_outputs(kind, settings, task, keeps_weights)
     else:
         (plug,) = (name for base, name in (TASK_PLUGS | MODEL_PLUGS | LOOP_PLUGS).items() if issubclass(kind, base))

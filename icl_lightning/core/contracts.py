@@ -75,6 +75,7 @@ class Spec:
         padding_token: The token that fills rows to one length, if the task has one.
         autoregressive: Whether the inputs after `answer_token` are the answer, which evaluation has to decode.
         stop_token: The token that ends an answer, at which `generate` stops.
+        pause_token: The token that says nothing, and only gives a model one more position to compute at.
     """
 
     inputs: Literal["tokens", "vectors"]
@@ -88,6 +89,7 @@ class Spec:
     padding_token: int | None = None
     autoregressive: bool = False
     stop_token: int | None = None
+    pause_token: int | None = None
 
     @property
     def classifies(self) -> bool:

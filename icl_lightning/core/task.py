@@ -84,6 +84,9 @@ class Task(Recorded, LightningDataModule, ABC):
     """Arguments that give examples to test on, which are then scored whole. Each has the further arguments that this
     takes, if it is given to an evaluation."""
 
+    format_arguments: tuple[str, ...] = ("format",)
+    """Arguments that change how a problem is written down, and not which are drawn. Compared variants may set them."""
+
     has_pool = False
     """Whether training draws from a finite pool. Validation then logs the metrics on it too."""
 

@@ -2,6 +2,7 @@
 
 import re
 from abc import abstractmethod
+from dataclasses import replace
 from string import ascii_lowercase, ascii_uppercase, digits
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from icl_lightning import LengthTask, UsageError, WordProblemTask, check_range
+from icl_lightning import Batch, LengthTask, Spec, UsageError, WordProblemTask, check_range
 
 _GREEK = "".join(map(chr, range(ord("\N{GREEK SMALL LETTER ALPHA}"), ord("\N{GREEK SMALL LETTER OMEGA}") + 1)))
 _NUMERALS = digits + ascii_uppercase + _GREEK  # One character for each number from 0 to 60.
@@ -19,6 +20,12 @@ _KINDS = 4
 
 class StepsTask(LengthTask):
     """A problem whose answer is the last token of its chain, and which needs a loop for each step."""
+
+    format_arguments = ("format", "pauses", "stage_steps")
+
+    @property
+    def spec(self) -> Spec:
+        return replace(super().spec, pause_token=self.pause)
 
     @abstractmethod
     def chain(self, queries: Tensor) -> Tensor: ...
@@ -124,21 +131,39 @@ class PointersTask(StepsTask):
 
 
 class ProductsTask(StepsTask):
-    """The product of n elements of a group, whose chain is the running products. In C3: 1220 -> 1 0 2 2 -> 2.
+    """The product of n elements of a group, whose chain is the running products. In C3: 1220.. -> 1 0 2 2 -> 2.
+
+    Dots fill a query to one width, so that each step finds its element at the same distance. They need not be typed.
 
     Args:
         group: S3, A5, or another of at most 61 elements that `WordProblemTask` knows.
+        slots: That width, which is the most elements that a query can have.
     """
 
-    axis, example = "elements", "101"
+    axis = "elements"
 
-    def __init__(self, *, group: str = "S3", length: int = 8, **kwargs: Any) -> None:
-        self.words = WordProblemTask(group=group)
-        order, _ = self.words.sizes
-        if order > len(_NUMERALS):
-            raise UsageError(f"group must have at most {len(_NUMERALS)} elements, but {group} has {order}.")
-        self.symbols = _NUMERALS[:order]
+    def __init__(self, *, group: str = "S3", slots: int = 16, length: int = 8, **kwargs: Any) -> None:
+        check_range("slots", slots, 1, self.longest)
+        self.words, self.longest, self.example = WordProblemTask(group=group), slots, "101"[:slots]
+        self.order, _ = self.words.sizes
+        if self.order > len(_NUMERALS):
+            raise UsageError(f"group must have at most {len(_NUMERALS)} elements, but {group} has {self.order}.")
+        self.symbols = _NUMERALS[: self.order] + "."
         super().__init__(length=length, **kwargs)
 
+    def draw(self, count: int, n: int, rng: torch.Generator) -> Tensor:
+        return F.pad(self.words.draw(count, n, rng), (0, self.longest - n), value=self.order)
+
     def chain(self, queries: Tensor) -> Tensor:
-        return self.words.solve(queries)
+        return self.words.solve(queries[:, : int(self.size(queries)[0])])
+
+    def size(self, queries: Tensor) -> Tensor:
+        return (queries < self.order).sum(dim=-1)
+
+    def fits(self, text: str) -> bool:
+        return len(text) == self.longest and bool(re.fullmatch(r"[^.]+\.*", text))
+
+    def encode(self, text: str) -> Batch:
+        elements = "".join(text.split()).removesuffix(">").rstrip(".")
+        check_range("The number of elements", len(elements), 1, self.longest)
+        return super().encode(elements.ljust(self.longest, "."))
