@@ -245,7 +245,7 @@ def test_a_program_is_scored_beside_a_looped_model(icl):
 
 @pytest.mark.slow
 def test_the_page_on_comparing(icl):
-    Path("hybrid.yaml").write_text(*blocks("docs/compare.md", "yaml"))
+    Path("hybrid.yaml").write_text(blocks("docs/compare.md", "yaml")[0])
     icl(*shlex.split(blocks("docs/compare.md", "bash")[1])[1:], "--trainer.max_steps=2", "--index=2")
     rows = csv.DictReader(Path("runs/card/summary.csv").read_text().splitlines())
     statuses = {(row["variant"], row["recipe"], row["status"]) for row in rows if row["kind"] == "model"}

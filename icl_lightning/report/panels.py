@@ -22,6 +22,7 @@ from icl_lightning.errors import UsageError
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
 _MAX_LEGEND_ENTRIES = 40
 _ROUND_STEPS = [1, 2, 5, 10]
+_SHARES = ("accuracy", "exact_match", "answer", "majority", "closure")
 _FAR = 3  # A solver with more than so many times the model's largest value gets a logarithmic scale.
 
 UsersAxes: TypeAlias = Any
@@ -138,7 +139,7 @@ def model_range(lines: pd.DataFrame) -> tuple[float, float]:
 
 def is_share(lines: pd.DataFrame) -> bool:
     """Whether an axis should show all of 0 to 1. A user's accuracy may be in percent."""
-    return lines.metric.iloc[0] in ("accuracy", "exact_match", "closure") and _finite(lines.value).between(0, 1).all()
+    return lines.metric.iloc[0] in _SHARES and _finite(lines.value).between(0, 1).all()
 
 
 def _finite(values: pd.Series) -> pd.Series:

@@ -47,9 +47,12 @@ class Summary:
         table, groups = self.table(), {}
         marked = table.variant.str.replace(_OUR_MIXERS, r"\1 (icl's own)", regex=True)
         table["label"] = marked.where(table.kind == "model", table.variant)
+        missed = "not learned: " + table.unlearned.astype(str) + " of " + table.seeds.astype(str)
+        table["status"] = table.status.mask((table.status == OK) & (table.unlearned.fillna(0) > 0), missed)
         keys = ["recipe", "axis", *MEASURE]
         for (recipe, axis, evaluation, metric, x), rows in table.groupby(keys, sort=False, dropna=False):
-            place = [evaluation.replace("_", " ")] * (evaluation != "standard") + [f"{axis}: {x}"] * pd.notna(x)
+            where = f"{axis}: {x}" + " (as in training)" * bool((rows.x <= rows.trained_to).any())
+            place = [evaluation.replace("_", " ")] * (evaluation != "standard") + [where] * pd.notna(x)
             groups[recipe, metric, ", ".join(place)] = rows
         return groups
 

@@ -11,35 +11,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from icl_lightning.config.merge import flatten, merge
+from icl_lightning.config.merge import arguments_of, flatten, merge
 from icl_lightning.config.read import Config, Overrides, shipped_recipes
 from icl_lightning.config.yaml_text import read_mapping
 from icl_lightning.core.contracts import Batch
 from icl_lightning.core.evaluation import evaluate
-from icl_lightning.core.rows import Row
+from icl_lightning.core.rows import Row, Rows
 from icl_lightning.core.task import Task
 from icl_lightning.errors import UsageError, blaming, check_range, suggest
 from icl_lightning.nn.mixers import MixerName, as_mixer
-from icl_lightning.report.figures import save_figure
+from icl_lightning.report.figures import draw_table, save_figure
 from icl_lightning.report.summary import Summary
 from icl_lightning.report.summary_rows import CHANCE, OK, Outcome
 from icl_lightning.run.evaluations import shifted_tasks
 from icl_lightning.run.folder import RunFolder
 from icl_lightning.run.recipe import Recipe, portable
 from icl_lightning.run.sweeps.grids import MAX_MEMBERS, as_labels
-from icl_lightning.run.sweeps.suite import Recipes, load_recipes, sweep_seeds
-from icl_lightning.run.sweeps.sweep import Progress, chosen, folder_for_tables, run_sweeps
+from icl_lightning.run.sweeps.suite import Recipes, load_recipes, read_suite, sweep_seeds
+from icl_lightning.run.sweeps.sweep import Progress, Sweep, chosen, folder_for_tables, run_sweeps
 
 Variants = Sequence[str | Path] | Mapping[str, Overrides] | str
 _MIXERS = get_args(MixerName)
-# A variant may set only keys that start with one of these, so that all get the same examples, steps and tests.
+# A variant may set only keys that start with one of these, so that all get the same problems, steps and tests.
 _VARIANT_KEYS = ("model", "compile", "description", "trainer.gradient_clip", "trainer.precision")
 
 
 def compare(
-    variants: Variants,
+    variants: Variants = (),
     overrides: Overrides | None = None,
     *,
+    suite: str | Path | None = None,
     recipes: Recipes = (),
     seeds: int = 1,
     lr: Sequence[float] = (),
@@ -56,46 +57,59 @@ def compare(
     Args:
         variants: Mixers by short name or import path, and YAML files of settings. Or names, each with its settings.
         overrides: Settings for every run. A variant's own come after them.
-        recipes: Names or files. By default, the shipped recipes that are named `*-card`.
+        suite: A shipped suite's name, or a file. It gives the recipes, and variants that those above are added to.
+            Naming some of its variants leaves out its others.
+        recipes: Names or files. By default, the suite's, or else the shipped recipes that are named `*-card`.
         seeds: How many seeds to run, counted up from each recipe's own.
         lr: Learning rates to try. For each variant and recipe, the one with the lowest validation loss is shown.
-        out: The comparison's folder. By default, runs/card.
+        out: The comparison's folder. By default, runs/card, or the suite's name under runs/.
         index: Do only this run, counted from 0, as in an array job.
         jobs: Runs at once. By default, one for each core or GPU.
         allow: Modules that the variants and the recipes may import.
         progress: Gets a line as each run ends.
     """
-    tried = _at_each_rate(_named_variants(variants), lr)
+    cards = [name for name in shipped_recipes() if name.endswith("-card")]
+    usual_recipes, usual_variants = read_suite(suite) if suite else (cards, {})
+    named, settings = _named_variants(variants, usual_variants), portable(overrides)
     check_range("--seeds", seeds, 1, MAX_MEMBERS)
-    loaded = load_recipes(recipes or [name for name in shipped_recipes() if name.endswith("-card")], overrides, allow)
-    check_range("The number of runs", len(loaded) * len(tried) * seeds, 1, MAX_MEMBERS)
+    loaded = load_recipes(recipes or usual_recipes, settings, allow)
+    check_range("The number of runs", len(loaded) * len(_at_each_rate(named, lr)) * seeds, 1, MAX_MEMBERS)
 
-    root, sweeps = RunFolder(out or "runs/card"), []
+    root, sweeps = RunFolder(out or Path("runs", Path(suite or "card").stem)), []
     for name, recipe in loaded.items():
         # By default only the published mixers have a convolution, which would be unfair to the others.
         same = [("model.convolution", 0)] if flatten(recipe.config).get("model.convolution", 0) is None else []
-        sweeps.append(sweep_seeds(name, recipe, [*portable(overrides), *same], root, seeds, tried))
+        _check_fairness(named, recipe.task())
+        fitted = {key: _with_arguments(own, recipe, same) if suite else own for key, own in named.items()}
+        sweeps.append(sweep_seeds(name, recipe, [*settings, *same], root, seeds, _at_each_rate(fitted, lr)))
     for member in chosen([member for whole in sweeps for member in whole.members], index)[::seeds]:
         with blaming(f"{member.labels['variant']} on {member.job.recipe}"):
             member.recipe().trainer_arguments()
 
     failed = run_sweeps(sweeps, index, jobs, progress, root)
     with root.lock(wait=True):  # The runs of an array job end at any time.
-        outcomes = {whole: whole.outcomes() for whole in sweeps}
-        tables = [whole.summarize(at_best_rates(runs), _guesses(whole.recipe)) for whole, runs in outcomes.items()]
+        outcomes = {whole: at_best_rates(whole.outcomes()) for whole in sweeps}
+        tables = [whole.summarize(runs, _guesses(whole.recipe)) for whole, runs in outcomes.items()]
         folder = folder_for_tables(root, [run for runs in outcomes.values() for run in runs], bool(failed))
         summary = Summary(folder.path, pd.concat(tables, ignore_index=True), failed)
         save_figure(summary.plot(), folder.figures, "card")
+        for (whole, runs), table in zip(outcomes.items(), tables, strict=True):
+            _draw_lengths(whole, runs, table, folder)
         summary.save()
     return summary
 
 
-def _named_variants(variants: Variants) -> dict[str, Config]:
+def _named_variants(variants: Variants, of_suite: dict[str, Config]) -> dict[str, Config]:
     variants = [variants] if isinstance(variants, str | Path) else variants
-    if not variants:
-        raise UsageError(f"Name a variant to compare: {', '.join(_MIXERS)}, an import path or a YAML file.")
+    given = variants.items() if isinstance(variants, Mapping) else [_variant(text, of_suite) for text in variants]
+    if of_suite.keys().isdisjoint(dict(given)):
+        given = [*of_suite.items(), *given]
+    if not given:
+        raise UsageError(
+            f"Name a variant to compare: {', '.join(_MIXERS)}, an import path or a YAML file. Or a --suite."
+        )
     named: dict[str, Config] = {}
-    for name, settings in variants.items() if isinstance(variants, Mapping) else map(_variant, variants):
+    for name, settings in given:
         if str(name) in named:
             raise UsageError(f"Two variants are named '{name}'. Rename one.")
         own: Config = {}
@@ -103,27 +117,41 @@ def _named_variants(variants: Variants) -> dict[str, Config]:
             own = merge(own, {key: value})
         if (mixer := flatten(own).get("model.mixer")) in _MIXERS and "heads" not in as_mixer(str(mixer)).supports:
             own = merge({"model": {"heads": 1}}, own)  # It would refuse the recipe's heads.
-        if unfair := [key for key in flatten(own) if not key.startswith(_VARIANT_KEYS)]:
-            raise UsageError(
-                f"The variant {name} sets '{unfair[0]}'. All variants get the same examples and steps, so a variant "
-                f"holds keys under `model`. To change it for all, use --{unfair[0]}=VALUE."
-            )
         named[str(name)] = own
     return named
 
 
-def _variant(given: Any) -> tuple[str, Overrides]:
+def _check_fairness(named: Mapping[str, Config], task: Task) -> None:
+    formats = [f"data.{argument}" for argument in task.format_arguments]
+    for name, own in named.items():
+        for key in flatten(own):
+            if not key.startswith(_VARIANT_KEYS) and ".".join(key.split(".")[:2]) not in formats:
+                raise UsageError(
+                    f"The variant {name} sets '{key}'. All variants get the same examples and steps, so a variant "
+                    f"holds keys under `model`, or {', '.join(formats)}. To change it for all, use --{key}=VALUE."
+                )
+
+
+def _with_arguments(own: Config, recipe: Recipe, changes: Overrides) -> Config:
+    """A variant that keeps the model's arguments even if it names another class, which would otherwise drop them."""
+    arguments = arguments_of(recipe.source.override(changes).config["model"])
+    return merge({"model": {"init_args": arguments}}, own) if "model" in flatten(own) else own
+
+
+def _variant(given: Any, of_suite: dict[str, Config]) -> tuple[str, Overrides]:
     if not isinstance(given, str | Path):
         raise UsageError(
             f"Runs have processes of their own, so give the import path of {given!r}, and allow its module."
         )
     text, path = str(given), Path(given).expanduser()
+    if text in of_suite:
+        return text, of_suite[text]
     if path.suffix.lower() in (".yaml", ".yml"):
         return path.stem, read_mapping(path)
     if text.lower() in _MIXERS:
         return text.lower(), {"model.mixer": text.lower()}
     if not all(map(str.isidentifier, text.split("."))) or (text.islower() and "." not in text):
-        hint = suggest(text, _MIXERS)
+        hint = suggest(text, [*_MIXERS, *of_suite])
         raise UsageError(f"'{text}' is not a mixer's short name or import path, nor a .yaml file. {hint}")
     return text, {"model.mixer": {"class_path": text}}
 
@@ -148,6 +176,17 @@ def at_best_rates(outcomes: Sequence[Outcome]) -> list[Outcome]:
     return [run for run in outcomes if run.labels.get("lr", "") == best[run.labels["variant"]]]
 
 
+def _draw_lengths(whole: Sweep, runs: Sequence[Outcome], table: pd.DataFrame, folder: RunFolder) -> None:
+    """For a task with a training range: what the card shows, along the whole axis, with a line for each variant."""
+    unlearned = set(table.query("unlearned > 0").variant)
+    names = [name + " (not learned)" * (name in unlearned) for name in (run.labels["variant"] for run in runs)]
+    rows = Rows(row.at(variant=name) for name, run in zip(names, runs, strict=True) for row in run.rows)
+    if rows and whole.trained_to:
+        shown = rows.table().merge(table[["evaluation", "metric"]].drop_duplicates())
+        figure = draw_table(shown, whole.task.axis, columns=3, trained_to=whole.trained_to)
+        save_figure(figure, folder.figures, whole.source.name)
+
+
 def _guesses(recipe: Recipe) -> list[Row]:
     """The scores of chance on each evaluation that has no solver of that name."""
     # Chance leaves out the examples that the variants have trained on, so that all are scored on the same.
@@ -164,9 +203,9 @@ class Chance:
     """A predictor that ignores the inputs: each position's mean target on validation, or its classes' frequencies."""
 
     def __init__(self, task: Task, examples: int | None) -> None:
-        self.spec = spec = task.spec
+        self.task, self.spec = task, (spec := task.spec)
         # By the layout of a batch, since what a position holds can depend on it: each position's total, and its count.
-        self.sums: dict[int, Tensor] = defaultdict(lambda: torch.zeros(spec.max_length, spec.output_size + 1))
+        self.sums: dict[Any, Tensor] = defaultdict(lambda: torch.zeros(spec.max_length, spec.output_size + 1))
         for batch in task.held_out("validation", examples):
             targets = batch.targets[batch.scored]
             values = F.one_hot(targets, spec.output_size) if spec.classifies else targets
@@ -179,8 +218,9 @@ class Chance:
         guess = (totals + 0.5).log() if self.spec.classifies else totals / counts.clamp(min=1)
         return guess.expand(examples, -1, -1)
 
-    def _layout(self, batch: Batch) -> int:
-        """Its length or, as that grows while an answer is written, the position at which the answer starts."""
+    def _layout(self, batch: Batch) -> Any:
+        """Its length or, as that grows while an answer is written, where the answer starts and the problem's size."""
         if self.spec.autoregressive:
-            return int(self.spec.regions(batch.inputs)[1].any(dim=0).int().argmax())
+            x = self.task.example_x(batch)
+            return int(self.spec.regions(batch.inputs)[1].any(dim=0).int().argmax()), x is None or int(x.max())
         return batch.scored.shape[1]

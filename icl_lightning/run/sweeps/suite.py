@@ -5,7 +5,8 @@ from itertools import product
 from pathlib import Path
 
 from icl_lightning.config.read import Config, Overrides, shipped_recipes
-from icl_lightning.errors import UsageError, check_range
+from icl_lightning.config.yaml_text import read_mapping
+from icl_lightning.errors import UsageError, check_range, suggest
 from icl_lightning.run.folder import RunFolder
 from icl_lightning.run.recipe import Recipe, load_recipe, portable
 from icl_lightning.run.results import Verdict, judge
@@ -15,11 +16,22 @@ from icl_lightning.run.sweeps.sweep import Progress, Sweep, run_sweeps
 Recipes = Sequence[str | Path] | str | Path
 
 
-def load_recipes(names: Recipes, overrides: Overrides | None, allow: Sequence[str]) -> dict[str, Recipe]:
+def read_suite(suite: str | Path) -> tuple[list[str | Path], dict[str, Config]]:
+    """The recipes and the named variants of a shipped suite, or of a file, which may name recipes beside itself."""
+    shipped = {path.stem: path for path in shipped_recipes("*/suites/*.yaml").values()}
+    if not (path := shipped.get(str(suite), Path(suite).expanduser())).is_file():
+        raise UsageError(f"There is no suite or file '{suite}'. {suggest(str(suite), shipped)}")
+    match read_mapping(path):
+        case {"recipes": [_, *_] as names, "variants": dict(variants), **others} if not others:
+            return [name if name in shipped_recipes() else path.parent / name for name in map(str, names)], variants
+    raise UsageError(f"{path} must hold two keys: `recipes`, a list, and `variants`, names with their settings.")
+
+
+def load_recipes(names: Recipes, settings: list, allow: Sequence[str]) -> dict[str, Recipe]:
     """Recipes that will each have a folder under one root."""
     loaded: dict[str, Recipe] = {}
     for name in [names] if isinstance(names, str | Path) else names:
-        recipe = load_recipe(name, portable(overrides), allow)
+        recipe = load_recipe(name, settings, allow)
         if any(other.source.name == recipe.source.name for other in loaded.values()):
             raise UsageError(f"Two recipes would share the folder '{recipe.source.name}'. Rename one.")
         loaded[str(name)] = recipe
@@ -65,13 +77,14 @@ def reproduce(
     """
     check_range("--seeds", seeds, 1, MAX_MEMBERS)
     recipes = recipes or [name for name in shipped_recipes() if not name.endswith("-paper")]
-    loaded, verdicts = load_recipes(recipes, overrides, allow), {}
+    settings = portable(overrides)  # Once, since they may come from an iterator.
+    loaded, verdicts = load_recipes(recipes, settings, allow), {}
     for name, recipe in loaded.items():
         if not recipe.expectations:
             raise UsageError(f"{name} has no `expect`, so there is nothing to reproduce. Use icl fit.")
     root = RunFolder(out) if out else RunFolder.create_numbered(Path("runs"), "reproduce")
     for name, recipe in loaded.items():  # One at a time, so that a lone seed has the machine to itself, as in `fit`.
-        whole = sweep_seeds(name, recipe, portable(overrides), root, seeds)
+        whole = sweep_seeds(name, recipe, settings, root, seeds)
         if seeds == 1:  # And the terminal.
             whole.members[0].job = whole.members[0].job._replace(log=None)
         run_sweeps([whole], None, jobs, progress)

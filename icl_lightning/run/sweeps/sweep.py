@@ -79,6 +79,7 @@ class Sweep:
     def __init__(self, name: str, recipe: Recipe, settings: list[Any], folder: RunFolder, keys: list[str]) -> None:
         self.name, self.recipe, self.settings, self.folder, self.keys = name, recipe, settings, folder, keys
         self.source, self.task = read_recipe(name), recipe.task()
+        self.trained_to = None if any(key.startswith("data") for key in keys) else self.task.trained_to
         self.members: list[Member] = []
 
     def add(self, settings: Config, labels: dict[str, str], prefix: str = "") -> None:
@@ -88,18 +89,15 @@ class Sweep:
         job = Job(prefix + folder.path.name, self.name, folder.path, overrides, imports.names, folder.log)
         self.members.append(Member(job, folder, self.folder, self.source, imports.files, labels))
 
-    def claim_folder(self) -> None:
-        changes_task = any(key.startswith("data") for key in self.keys)
-        claim(self.folder, self.keys, self.task.axis, None if changes_task else self.task.trained_to)
-
     def outcomes(self) -> list[Outcome]:
         return [member.outcome() for member in self.members]
 
     def summarize(self, outcomes: Sequence[Outcome], guesses: Sequence[Row] = ()) -> pd.DataFrame:
         claimed = {(claim.evaluation, claim.metric, claim.x): None for claim in self.recipe.expectations}
-        table = summarize(outcomes, list(claimed), guesses)
+        better = directions(self.task)
+        table = summarize(outcomes, list(claimed), guesses, self.trained_to, list(filter(better.get, better)))
         name = self.name if self.name in shipped_recipes() else self.source.name
-        return table.assign(recipe=name, axis=self.task.axis, higher_is_better=table.metric.map(directions(self.task)))
+        return table.assign(recipe=name, axis=self.task.axis, higher_is_better=table.metric.map(better))
 
     def merge(self, has_failed: bool) -> None:
         """Write the results, the figures and the summary of all that has finished."""
@@ -126,7 +124,7 @@ def run_sweeps(
     if root:
         claim(root, ["recipe"])
     for whole in sweeps:
-        whole.claim_folder()
+        claim(whole.folder, whole.keys, whole.task.axis, whole.trained_to)
     for member in everyone:
         member.mismatch()  # Refuses a folder in which another job runs another experiment.
     left = {member for member in members if not member.is_done()}
