@@ -17,6 +17,7 @@ from icl_lightning.run.sweeps.grids import parse_grid
 from .analyze import analyze
 from .complete import complete
 from .computer import compute
+from .generate import generate
 from .options import Allow, Index, Jobs, NewFolder, Run, Seeds, Step
 from .printing import (
     installed_command,
@@ -127,9 +128,12 @@ def sweep(
 @app.command(context_settings=_TAKES_SETTINGS)
 def compare(
     arguments: Annotated[
-        list[str],
-        typer.Argument(metavar="VARIANT...", help="Mixers by short name or import path, or YAML files of settings."),
-    ],
+        list[str] | None,
+        typer.Argument(metavar="[VARIANT]...", help="Mixers by short name or import path, or YAML files of settings."),
+    ] = None,
+    suite: Annotated[
+        str | None, typer.Option(metavar="NAME|FILE", help="Recipes with their variants, such as reasoning.")
+    ] = None,
     recipe: Annotated[
         list[str] | None, typer.Option(metavar="NAME|FILE", help="Repeat for more. By default, the *-card recipes.")
     ] = None,
@@ -143,7 +147,7 @@ def compare(
     allow: Allow = None,
 ) -> None:
     """Write a report card for architectures. Repeat the command to finish it. Settings come after the variants."""
-    variants, overrides = _names_and_settings(arguments)
+    variants, overrides = _names_and_settings(arguments or [])
     try:
         rates = [float(rate) for text in lr or [] for rate in text.strip("[]").split(",")]
     except ValueError:
@@ -151,6 +155,7 @@ def compare(
     card = icl.compare(
         variants,
         overrides,
+        suite=suite,
         recipes=recipe or [],
         seeds=seeds,
         lr=rates,
@@ -208,6 +213,7 @@ def export(
         sys.stdout.writelines(icl.export_predictions(run, out, evaluation=evaluation, step=step, allow=allow or []))
 
 
+app.command()(generate)
 app.command()(complete)
 app.command()(compute)
 

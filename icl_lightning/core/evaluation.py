@@ -14,9 +14,9 @@ from icl_lightning.core.generation import write_answers
 from icl_lightning.core.means import Means
 from icl_lightning.core.passes import teacher_forced
 from icl_lightning.core.rows import Count, Row, Rows
-from icl_lightning.core.sampling import MAX_SAMPLES, sampled_scores
+from icl_lightning.core.sampling import check_samples, sampled_scores
 from icl_lightning.core.task import Split, Task
-from icl_lightning.errors import UsageError, check_range
+from icl_lightning.errors import UsageError
 
 
 def evaluate(
@@ -35,9 +35,7 @@ def evaluate(
     split, or else 1,280. With several `samples`, a model that writes its answers also samples so many at the
     `temperature`, for pass@k and the majority's answer. Its other metrics stay greedy.
     """
-    check_range("samples", samples, 1, MAX_SAMPLES)
-    if samples > 1 and not task.spec.autoregressive:
-        raise UsageError("samples needs a task whose answer is written token by token, such as format=next_token.")
+    check_samples(task, samples, temperature if samples > 1 else 0)
     if samples == 1 and temperature != 1:
         raise UsageError("temperature cannot act on one sample, which is greedy. Set samples too.")
     if models := [predictor for predictor in predictors.values() if hasattr(predictor, "trained_on")]:

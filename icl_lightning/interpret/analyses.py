@@ -19,8 +19,8 @@ from icl_lightning.core.means import Means
 from icl_lightning.core.model import Model
 from icl_lightning.core.passes import evaluating
 from icl_lightning.core.rows import MODEL, Count, Row, Rows
+from icl_lightning.core.sampling import with_queries
 from icl_lightning.core.setup import Setup
-from icl_lightning.core.task import QueryTask
 from icl_lightning.errors import UsageError, check_range, suggest
 from icl_lightning.interpret.activations import capture
 from icl_lightning.interpret.tracing import MAX_LOOPS, trace_query
@@ -247,9 +247,7 @@ def trace(run: icl.Run, query: str, *, loops: int | None = None) -> Report:
             until the model stops.
     """
     task, model, *_ = run.setup()
-    if not isinstance(task, QueryTask):
-        raise UsageError(f"A query can be typed for a length task or a puzzle, but not for {type(task).__name__}.")
-    return trace_query(task, _looped(model), task.encode(query), loops)
+    return trace_query(with_queries(task), _looped(model), query, loops)
 
 
 def _looped(model: Model) -> LoopedModel:

@@ -23,9 +23,9 @@ _PICTURES = 8
 
 
 @torch.no_grad()
-def trace_query(task: QueryTask, model: LoopedModel, batch: Batch, loops: int | None) -> Report:
+def trace_query(task: QueryTask, model: LoopedModel, query: str, loops: int | None) -> Report:
     """A table of the answer after each loop and, if the task has pictures, a figure of some."""
-    confidence, own = ConfidenceHalting(per="example"), None
+    batch, confidence, own = task.encode(query), ConfidenceHalting(per="example"), None
     if not isinstance(model.halting, OracleHalting):
         predict(model, batch)
         own = int(model.measurements["loops"])
