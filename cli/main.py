@@ -1,5 +1,6 @@
 """The commands: each parses, calls the library, and prints."""
 
+import re
 import sys
 import threading
 from itertools import takewhile
@@ -38,6 +39,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(analyze, name="analyze")
+_FIRST_RECIPES = ["regression/linear", "length/addition", "induction/recall", "algebra/copying"]
 # Options are long only: a short one would take letters out of these extra arguments.
 _TAKES_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
@@ -53,8 +55,20 @@ def fit(
     print_config: Annotated[bool, typer.Option("--print-config", help="Print the resolved recipe, and stop.")] = False,
     allow: Allow = None,
 ) -> None:
-    """Train, evaluate and draw. Change any setting with --key.path=value, such as --trainer.max_steps=200."""
-    overrides = list(config.parse_flags(context.args))
+    """Train, evaluate and draw. Change any setting with --key.path=value, such as --trainer.max_steps=200.
+
+    --model.help and --data.help explain the settings of the recipe's model and task. So does --KEY.help for any part
+    of them, such as model.optimizer, and --KEY.help=CLASS for another class.
+    """
+    asked = {flag: found for flag in context.args if (found := re.fullmatch(r"--([\w.]+)\.help(?:=(.+))?", flag))}
+    overrides = list(config.parse_flags([flag for flag in context.args if flag not in asked]))
+    if asked:
+        from .settings_help import settings_help
+
+        resolved = icl.resolve_recipe(recipe, overrides, resume=resume, allow=allow or []) if recipe or resume else {}
+        for key, class_name in (found.groups("") for found in asked.values()):
+            say(settings_help(key, class_name, resolved, allow or []))
+        return
     if print_config:
         print(format_yaml(icl.resolve_recipe(recipe, overrides, resume=resume, allow=allow or [])), end="")
         return
@@ -96,14 +110,28 @@ def plot(
 
 
 @app.command()
-def recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Print this one.")] = None) -> None:
-    """List the recipes with their cost and whether pretrained:NAME has their weights, or print one."""
+def recipes(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Print this one.")] = None,
+    show_all: Annotated[bool, typer.Option("--all", help="Also list baselines, cards and the -paper recipes.")] = False,
+) -> None:
+    """List the recipes by family, with their cost and whether pretrained:NAME has their weights, or print one."""
     if name is not None:
         config.read_recipe(name)
         sys.stdout.buffer.write(config.find_recipe(name).read_bytes())
-    else:
-        lines = ([*each[:3], "yes" if each.pretrained else ""] for each in icl.list_recipes())
-        print_table(["recipe", "cost", "description", "pretrained"], lines)
+        return
+    groups: dict[str, list[list[str]]] = {"Start with these": []}
+    for recipe in icl.list_recipes():
+        is_minor = recipe.name.endswith(("-paper", "-card")) or recipe.description.startswith("Baseline")
+        if show_all or not is_minor:
+            title = "Start with these" if recipe.name in _FIRST_RECIPES else recipe.name.partition("/")[0]
+            groups.setdefault(title, []).append([*recipe[:3], "yes" * recipe.pretrained])
+    groups["Start with these"].sort(key=lambda line: _FIRST_RECIPES.index(line[0]))
+    for title, lines in groups.items():
+        print_table(["recipe", "cost", "description", "pretrained"], lines, title)
+    say(
+        "Run one with: icl fit --recipe NAME"
+        + ("" if show_all else ". For baselines and the papers' settings, add --all.")
+    )
 
 
 @app.command(context_settings=_TAKES_SETTINGS)

@@ -65,7 +65,7 @@ def test_it_is_the_whole_run_of_todays_recipe_on_its_own_seed(name):
 def test_they_are_small_and_listed(icl):
     assert sum(map(len, files().values())) <= 8 * 10**6
     marked = [line.split()[0] for line in icl("recipes").out.splitlines() if line.rstrip().endswith(" yes")]
-    assert marked == NAMES == pretrained.pretrained_names() and len(NAMES) >= 6
+    assert sorted(marked) == NAMES == pretrained.pretrained_names() and len(NAMES) >= 6
 
 
 def test_results_go_to_the_current_folder(icl):

@@ -195,3 +195,34 @@ def test_a_users_text_stays_text(icl):
     printed = icl("fit", "--recipe=text.yaml", "--out=run").out
     assert "\x1b" not in printed and r"\x1b]0;title\x07\x1b[2J[bold]" in printed
     assert {"least squares", "最小二乘 ($x$)"} < {row.predictor for row in load_run("run").results}
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--recipe=length/copy", "--model.help"], ["--model.hold", "keeps its answer", "type: int, default: 4"]),
+        (["--recipe=regression/linear", "--data.help"], ["--data.noise", "--data.batch_size", "SkewedInputs"]),
+        (["--recipe=regression/linear", "--model.optimizer.help"], ["--model.optimizer.momentum", "default: 0.95"]),
+        (["--recipe=regression/linear", "--model.mixer=mamba2", "--model.mixer.help"], ["--model.mixer.expand"]),
+        (["--model.mask.help=WindowMask"], ["--model.mask.size", "required"]),
+        (["--trainer.help", "--evaluate.help"], ["--trainer.max_steps", "--evaluate.NAME.examples"]),
+    ],
+)
+def test_settings_explain_themselves(icl, flags, words):
+    printed = " ".join(icl("fit", *flags).out.split())
+    assert [word for word in words if word not in printed] == [] and "--model.spec" not in printed
+    assert not Path("runs").exists()
+
+
+def test_help_for_a_part_that_is_not_there_says_what_to_give(icl):
+    assert (
+        "--data.curriculum.help=CLASS"
+        in icl("fit", "--recipe=regression/linear", "--data.curriculum.help", status=2).err
+    )
+
+
+def test_recipes_lead_with_a_few_and_show_the_rest_on_request(icl):
+    few, every = icl("recipes").out, icl("recipes", "--all").out
+    assert few.split().index("regression/linear") < few.split().index("algebra/groups")
+    for name in ("regression/linear-paper", "length/parity-next-token"):
+        assert name in every.split() and name not in few.split()
