@@ -31,7 +31,7 @@ from icl_lightning.run.folder import versions
 
 ROOT = Path(__file__).resolve().parent.parent
 PARTS = ("benchmark", "tests", "recipes")
-WARM_UP_STEPS = 3  # They compile, and record CUDA graphs.
+WARM_UP_STEPS = 3  # They compile.
 BENCHMARK_SECONDS = 5
 BENCHMARK_SHARE = 0.4  # Of the time. It has the GPU to itself, and the rest runs side by side.
 BENCHMARK = {

@@ -18,10 +18,10 @@ from unittest.mock import patch
 import pytest
 import torch
 from helpers import checkpoint, how_it_ran, plain_trainer, public_subclasses
-from lightning import Trainer
+from lightning import Callback, Trainer
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
-from pretend_device import WrongDevice, register, using
+from pretend_device import WrongDevice, register, seen, using
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import icl_lightning as icl
@@ -265,6 +265,38 @@ def runs():
         yield kind, partial(fit_and_resume, recipe)
 
 
+def check_training_without_float64(device):
+    """As on Apple's GPUs, which a stock trainer picks."""
+    seen.has_float64 = False
+    with using(device):
+        with pytest.raises(WrongDevice):
+            torch.zeros(1, dtype=torch.float64).to(device)
+        for _, case in tasks():
+            case(device)
+        for rule in (icl.ConfidenceHalting(), icl.ConvergenceHalting(), icl.LearnedHalting(), icl.OracleHalting()):
+            train(icl.LoopedTransformer, {"halting": rule}, small(icl.ParityTask), device)
+    print("All trained")
+
+
+def count_reads(device):
+    """Print the steps of `fit` in which the host waits for the device."""
+
+    def trainer(**arguments):
+        strategy = SingleDeviceStrategy(device, accelerator=AnyDevice())
+        return Trainer(**arguments | {"accelerator": "auto", "strategy": strategy})
+
+    class Counting(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if seen.reads and trainer.global_step:
+                print(f"waited in step {trainer.global_step}")
+            seen.reads = 0
+
+    settings = {"max_steps": 12, "log_every_n_steps": 4, "val_check_interval": 12, "callbacks": [Counting()]}
+    recipe = {"data": small(icl.FunctionTask), "model": "Transformer", "model.layers": 1, "model.optimizer": "AdamW"}
+    with TemporaryDirectory() as folder, patch("icl_lightning.run.trainer.Trainer", trainer), using(device):
+        icl.fit({**recipe, "trainer": {**settings, "precision": "32-true"}}, out=folder)
+
+
 def check_that_planted_faults_are_caught(device):
     class Faulty(icl.Model):
         def __init__(self, spec, fault):
@@ -313,7 +345,7 @@ def compare(group, device):
 
 
 GROUPS = {group.__name__: partial(compare, group) for group in (batches, tasks, models, parts, solvers, tools, runs)}
-GROUPS["faults"] = check_that_planted_faults_are_caught
+GROUPS |= {"faults": check_that_planted_faults_are_caught, "mps": check_training_without_float64, "reads": count_reads}
 
 if __name__ == "__main__":
     logging.disable(logging.INFO)

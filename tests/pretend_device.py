@@ -5,6 +5,7 @@ torch cannot unregister a device, so `register()` is for a process of its own.
 """
 
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -14,7 +15,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 NAME = "pretend"
 aten = torch.ops.aten
 PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot)
+READS = (aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.nonzero, aten.equal)
 INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+
+
+seen = SimpleNamespace(has_float64=True, reads=0)
+"""Whether the device has float64, which Apple's GPUs lack, and how often the host has waited for one of its values."""
 
 
 class WrongDevice(RuntimeError):
@@ -27,6 +33,8 @@ class DeviceTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, host):
+        if host.dtype == torch.float64 and not seen.has_float64:
+            raise WrongDevice("This device has no float64.")
         layout = {"strides": host.stride(), "storage_offset": host.storage_offset(), "dtype": host.dtype}
         with torch.inference_mode(host.is_inference()):
             tensor = cls._make_wrapper_subclass(cls, host.shape, device=torch.device(NAME, 0), **layout)
@@ -48,6 +56,7 @@ class DeviceTensor(torch.Tensor):
         return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
 
     def tolist(self):
+        seen.reads += 1
         return self.host.tolist()
 
     def numpy(self, *, force=False):
@@ -105,6 +114,7 @@ def run_on_host(operator, args, kwargs):
         return return_and_correct_aliasing(operator, args, kwargs, DeviceTensor(result))
     if operator._schema.is_mutable:
         return tree_map_only(torch.Tensor, lambda host: wrappers.get(id(host), host), result)
+    seen.reads += not ends_on_device or operator.overloadpacket in READS
     if not ends_on_device:
         return result
     return DeviceTensor(result) if torch.is_tensor(result) else tree_map_only(torch.Tensor, DeviceTensor, result)

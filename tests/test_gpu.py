@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from icl_lightning import FunctionTask, Transformer, load_run
 
 pytestmark = pytest.mark.gpu
-LINE = ["fit", "--recipe=tiny.yaml", "--trainer.accelerator=cuda"]
+LINE = ["fit", "--recipe=tiny.yaml", "--trainer.accelerator=cuda", "--trainer.deterministic=true"]  # So without TF32.
 
 
 def values(run):
@@ -44,7 +44,7 @@ def test_causal_attention_runs_as_flash_attention():
 
 
 @pytest.mark.parametrize("flags", ["--compile=true --trainer.precision=null", "--trainer.precision=16-mixed"])
-def test_cuda_graphs_and_16_bits_follow_plain_training(icl, flags):
+def test_compiling_and_16_bits_follow_plain_training(icl, flags):
     icl(*LINE, "--trainer.max_steps=30", "--out=plain")
     icl(*LINE, "--trainer.max_steps=30", "--out=fast", *flags.split())
     assert how_it_ran("fast")["compiled"] == ("compile" in flags)

@@ -15,7 +15,7 @@ def private_parts():
         **dict.fromkeys(["_foreach_add_", "_foreach_lerp_", "_foreach_mul_"], torch),
         "_step_supports_amp_scaling": torch.optim.AdamW([torch.zeros(1)], fused=True),
         "_get_default_store": torch.distributed.distributed_c10d,
-        "_batches_that_stepped": plain_trainer().fit_loop.epoch_loop,
+        **dict.fromkeys(["_batches_that_stepped", "_broadcast_sigterm_tensor"], plain_trainer().fit_loop.epoch_loop),
         "_destroy_dist_connection": distributed,
     }
 

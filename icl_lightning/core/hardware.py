@@ -4,7 +4,8 @@ import os
 import re
 import shutil
 import subprocess
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,21 @@ def avoids_waiting(tensor: torch.Tensor) -> bool:
 def full_precision(tensor: torch.Tensor) -> AbstractContextManager[Any]:
     """A context without autocast on this tensor's device."""
     return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
+
+
+@contextmanager
+def fast_float32() -> Iterator[None]:
+    """Let NVIDIA's GPUs round the factors of float32 products to TF32, unless the run is to be deterministic.
+
+    That keeps 11 bits, where bfloat16 keeps 8.
+    """
+    products = torch.backends.cuda.matmul
+    before = products.allow_tf32
+    products.allow_tf32 = before or not torch.are_deterministic_algorithms_enabled()
+    try:
+        yield
+    finally:
+        products.allow_tf32 = before
 
 
 def unusable_gpu() -> str | None:

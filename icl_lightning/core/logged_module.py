@@ -73,12 +73,12 @@ class LoggedModule(LightningModule):
         if (batch_idx + 1) % trainer.accumulate_grad_batches or not (is_logging_step(trainer) or trainer.is_last_batch):
             return
         if self._unreported_losses:
-            loss = trainer.strategy.reduce(torch.stack(self._unreported_losses).mean())
+            loss = float(trainer.strategy.reduce(torch.stack(self._unreported_losses).mean()))
             self._unreported_losses.clear()
-            if not loss.isfinite() and not trainer.should_stop:  # `lr_find` raises the rate until this happens.
-                raise Diverged(f"Training diverged: the loss is {float(loss)} by step {self.global_step}. Lower lr.")
-            self.log("train/loss", loss, prog_bar=True, logger=False)
-            self._unreported["loss"] = float(loss)
+            if not math.isfinite(loss) and not trainer.should_stop:  # `lr_find` raises the rate until this happens.
+                raise Diverged(f"Training diverged: the loss is {loss} by step {self.global_step}. Lower lr.")
+            self.log("train/loss", loss, logger=False)  # With `prog_bar`, Lightning would read it in every step.
+            self._unreported["loss"] = trainer.progress_bar_metrics["train/loss"] = loss
         log_at_step(trainer, {f"train/{name}": value for name, value in self._unreported.items()})
         self._unreported = {}
 
@@ -104,12 +104,14 @@ class LoggedModule(LightningModule):
         return "test" if self.trainer.testing else "validation"
 
     def on_validation_batch_end(self, outputs: Any, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        # NCCL adds up only on a GPU. Any other device's predictions are scored on the CPU, since Apple's lack float64.
+        device = self.device if self.device.type == "cuda" else "cpu"
         if batch_idx == 0:
-            self._means = Means(self.device, across_ranks=True)
+            self._means = Means(device, across_ranks=True)
         if isinstance(task := self.trainer.datamodule, Task):  # type: ignore[attr-defined]
             if getattr(type(self), f"{self._stage}_step") is not LoggedModule.validation_step:
                 outputs = predict(self, batch)  # A user's step may return anything.
-            self._means.add_scores(self._stage, MODEL, task, outputs, batch, self.measurements)
+            self._means.add_scores(self._stage, MODEL, task, outputs.to(device), batch.to(device), self.measurements)
 
     on_test_batch_end = on_validation_batch_end
 

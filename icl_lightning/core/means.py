@@ -33,7 +33,7 @@ class _MeanByX(Metric):
     def update(self, values: Tensor, bins: Tensor, size: int, proportion: bool | None) -> None:
         if size > len(self.moments):
             self.moments = F.pad(self.moments, (0, 0, 0, size - len(self.moments)))
-        values = values.detach().to(self.moments)
+        values = values.detach().to(self.moments.device).double()
         fits = (values - 0.5).abs() < 0.5 + _ROUNDING if proportion else (values == 0) | (values == 1)
         columns = [torch.ones_like(values), values, values.square(), ~fits | (proportion is False)]
         self.moments.index_add_(0, bins.to(self.moments.device), torch.stack(columns, dim=-1))

@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, Timer, WeightAveraging
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
@@ -100,6 +101,9 @@ class Stopper(Callback):
         # Lightning's handlers exit with status 0, and can deadlock. `isolated` puts the earlier ones back.
         for number in stop_signals():
             signal.signal(number, self._note_signal)
+        # Ranks agree on a signal through the CPU. Lightning's own check of its handler would wait for the GPU.
+        self.ranks = dist.new_group(backend="gloo") if trainer.world_size > 1 else None
+        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
 
     def _note_signal(self, number: int, frame: FrameType | None) -> None:
         self.signal = number
@@ -115,10 +119,10 @@ class Stopper(Callback):
         self._stop_if_signalled(trainer)
 
     def _stop_if_signalled(self, trainer: Trainer) -> None:
-        number, strategy = self.signal, trainer.strategy
-        if trainer.world_size > 1:  # A signal may reach one rank only.
-            number = int(strategy.reduce(torch.tensor(number, device=strategy.root_device), reduce_op="max"))
-        if number:
+        received = torch.tensor(self.signal, device="cpu")
+        if self.ranks is not None:  # A signal may reach one rank only.
+            dist.all_reduce(received, dist.ReduceOp.MAX, self.ranks)
+        if number := int(received):
             self.saver.save(trainer)
             name = signal.Signals(number).name
             raise Stopped(f"Stopped by {name} at step {trainer.global_step}, and saved.", 128 + number)

@@ -24,7 +24,10 @@ _PRELOADED = ["icl_lightning.run.fit", "icl_lightning.cli.main", "torch._dynamo"
 
 def serve(requests: Connection) -> None:
     """Answer each command's arguments and log file with its exit status, until the other end closes."""
-    _warm_up()
+    forks = sys.platform != "darwin"  # The libraries of macOS can crash in a fork, so there a command starts afresh.
+    if forks:
+        _warm_up()
+    processes: Any = multiprocessing.get_context("fork" if forks else "spawn")
     from icl_lightning.run.isolation import stop_signals
 
     def pass_on(number: int, _: object) -> None:
@@ -35,7 +38,7 @@ def serve(requests: Connection) -> None:
     handlers = {number: signal.signal(number, pass_on) for number in stop_signals()}
     with suppress(EOFError, ConnectionError):
         while True:
-            fork = multiprocessing.get_context("fork").Process(target=_run, args=(requests, handlers, *requests.recv()))
+            fork = processes.Process(target=_run, args=(requests, handlers, *requests.recv()))
             fork.start()
             fork.join()
             requests.send(fork.exitcode)
