@@ -100,7 +100,9 @@ def plot(
     label: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="A folder's name in the legend. Repeat it for each folder.")
     ] = None,
-    x: Annotated[str | None, typer.Option(metavar="KEY", help="Draw each metric against this swept key.")] = None,
+    x: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Draw against a swept key, flops, inference_flops or parameters.")
+    ] = None,
     y: Annotated[str | None, typer.Option(metavar="KEY", help="And against this one, as a heat map.")] = None,
     at: Annotated[int | None, typer.Option(help="With --x, the place on the task's axis, if not the last.")] = None,
 ) -> None:
@@ -169,7 +171,8 @@ def compare(
     lr: Annotated[
         list[str] | None, typer.Option(metavar="a,b", help="Try these learning rates, and choose on validation.")
     ] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder. By default, runs/card.")] = None,
+    equal: Annotated[Literal["steps", "flops"], typer.Option(help="What every variant trains for.")] = "steps",
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default, runs/card or runs/SUITE.")] = None,
     index: Index = None,
     jobs: Jobs = None,
     allow: Allow = None,
@@ -187,6 +190,7 @@ def compare(
         recipes=recipe or [],
         seeds=seeds,
         lr=rates,
+        equal=equal,
         out=out,
         index=index,
         jobs=jobs,

@@ -17,14 +17,13 @@ from icl_lightning.core.contracts import Batch
 from icl_lightning.core.evaluation import directions, predict
 from icl_lightning.core.means import Means
 from icl_lightning.core.model import Model
-from icl_lightning.core.passes import evaluating
 from icl_lightning.core.rows import MODEL, Count, Row, Rows
 from icl_lightning.core.sampling import with_queries
 from icl_lightning.core.setup import Setup
 from icl_lightning.errors import UsageError, check_range, suggest
 from icl_lightning.interpret.activations import capture
-from icl_lightning.interpret.tracing import MAX_LOOPS, trace_query
-from icl_lightning.nn.loop.halting import ConfidenceHalting, FixedHalting
+from icl_lightning.interpret.tracing import MAX_LOOPS, states_by_loop, trace_query
+from icl_lightning.nn.loop.halting import ConfidenceHalting
 from icl_lightning.nn.loop.model import LoopedModel
 from icl_lightning.report.figures import draw_rows, draw_table
 from icl_lightning.report.panels import COLOURS, add_legend, draw_maps, new_panels, tidy, words
@@ -32,6 +31,7 @@ from icl_lightning.report.results_file import Report, TextTable
 
 MAX_MAPS = 256
 MAX_EXAMPLES = 2**16
+_WRITERS_LOOPS = 16
 _MIN_RELATIVE_RISE = 0.1
 _STOP_MARKS = {
     "own_rule": {"marker": "s", "c": "#009E73", "ms": 8},
@@ -251,8 +251,8 @@ def trace(run: icl.Run, query: str, *, loops: int | None = None) -> Report:
 
 
 def _looped(model: Model) -> LoopedModel:
-    if not isinstance(model, LoopedModel) or model.spec.autoregressive:
-        raise UsageError("This analysis needs a LoopedModel or LoopedTransformer that answers all at once.")
+    if not isinstance(model, LoopedModel):
+        raise UsageError("This analysis needs a LoopedModel or LoopedTransformer.")
     return model
 
 
@@ -264,13 +264,14 @@ def loops(run: icl.Run, *, examples: int | None = None, loops: int | None = None
 
     Args:
         examples: By default, those of the standard evaluation.
-        loops: The loops to run. By default, 1.5 for each position.
+        loops: The loops to run. By default, 1.5 for each position, or 16 for a model that writes its answer anew for
+            each count.
     """
     setup = run.setup()
     task, model = setup.task, _looped(setup.model)
     confidence, has_classes = ConfidenceHalting(per="example"), task.spec.classifies
     if loops is None:
-        loops = int(confidence.caps(torch.tensor(task.spec.max_length)))
+        loops = _WRITERS_LOOPS if task.spec.autoregressive else int(confidence.caps(torch.tensor(task.spec.max_length)))
     check_range("--loops", loops, 1, MAX_LOOPS)
     means, batches = Means(), list(setup.batches(examples))
     add = partial(means.add, setup.name)
@@ -278,13 +279,12 @@ def loops(run: icl.Run, *, examples: int | None = None, loops: int | None = None
         if batch.queries is not None:
             raise UsageError("This analysis needs plain prompts, without shifted queries.")
         doubts, x = [], task.example_x(batch)
-        with evaluating(model, batch):
-            for _, state, _ in model.loop(batch.inputs).states(FixedHalting(loops)):
-                for metric, score in task.score(state.outputs, batch).items():
-                    add(MODEL, metric, score.values, score.x, score.proportion, loop=state.loop)
-                if has_classes:
-                    doubts.append(confidence.doubt(state))
-                    add(MODEL, "doubt", doubts[-1], x, False, loop=state.loop)
+        for state in states_by_loop(model, batch, loops):
+            for metric, score in task.score(state.outputs, batch).items():
+                add(MODEL, metric, score.values, score.x, score.proportion, loop=state.loop)
+            if has_classes:
+                doubts.append(confidence.doubt(state))
+                add(MODEL, "doubt", doubts[-1], x, False, loop=state.loop)
 
         predict(model, batch)
         stops = {"own_rule": model.measurements["loops"]}

@@ -1,6 +1,7 @@
-"""One typed example, followed through a model's loops."""
+"""Following a model through its loops, on a batch or on one typed example."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from icl_lightning.core.evaluation import predict
 from icl_lightning.core.passes import evaluating
 from icl_lightning.core.task import QueryTask
 from icl_lightning.errors import check_range
-from icl_lightning.nn.loop.halting import ConfidenceHalting, FixedHalting, OracleHalting
+from icl_lightning.nn.loop.halting import ConfidenceHalting, FixedHalting, LoopState, OracleHalting
 from icl_lightning.nn.loop.model import LoopedModel
 from icl_lightning.report.panels import new_panels
 from icl_lightning.report.results_file import Report, TextTable
@@ -20,6 +21,15 @@ from icl_lightning.report.results_file import Report, TextTable
 MAX_LOOPS = 10_000
 _MAX_LINES = 100
 _PICTURES = 8
+
+
+def states_by_loop(model: LoopedModel, batch: Batch, loops: int) -> Iterator[LoopState]:
+    """After each loop, a state whose outputs are the prediction of a model that stops there."""
+    with evaluating(model, batch):
+        for _, state, _ in model.loop(batch.inputs).states(FixedHalting(loops)):
+            if model.spec.autoregressive:  # With other loops it writes, and so reads, other tokens.
+                state = state._replace(outputs=predict(model.with_loops(state.loop), batch))
+            yield state
 
 
 @torch.no_grad()
@@ -33,9 +43,8 @@ def trace_query(task: QueryTask, model: LoopedModel, query: str, loops: int | No
         usual = int(confidence.caps(torch.tensor(batch.inputs.shape[1])))
         loops = min(own if own and batch.loops is None else usual, MAX_LOOPS)
     check_range("--loops", loops, 1, MAX_LOOPS)
-    with evaluating(model, batch):
-        states = model.loop(batch.inputs).states(FixedHalting(loops))
-        outputs, doubts = zip(*((each.outputs[0], float(confidence.doubt(each))) for _, each, _ in states), strict=True)
+    states = states_by_loop(model, batch, loops)
+    outputs, doubts = zip(*((state.outputs[0], float(confidence.doubt(state))) for state in states), strict=True)
 
     right = [bool((each.argmax(dim=-1) == batch.targets)[batch.scored].all()) for each in outputs]
     stops = {"oracle stop": batch.loops, "own stop": own, "surest": 1 + doubts.index(min(doubts))}

@@ -94,8 +94,9 @@ def draw_curves(panel: Axes, lines: pd.DataFrame, styles: Styles, logarithmic: b
     legend: Legend = {}
     for label, unsorted in lines.dropna(subset="x").groupby("label", sort=False):
         line, style = unsorted.sort_values("x").astype({"x": float}), styles[label]
-        if len(line) == 1:  # Dashes would not show.
-            style = {"marker": "x"} | style
+        if len(line) == 1:  # Neither dashes nor a band would show.
+            style = {"marker": "x"} | style | {"ms": 7, "ls": ""}
+            panel.vlines(line.x, line.low, line.high, style["color"], alpha=0.3, linewidth=5)
         (legend[label],) = panel.plot(line.x, line.value, markevery=max(1, len(line) // 10), **style)
         panel.fill_between(line.x, line.low, line.high, color=style["color"], alpha=0.18, linewidth=0)
     panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=_ROUND_STEPS))

@@ -17,7 +17,7 @@ from icl_lightning.report.summary_rows import MEASURE, OK
 FILES = ("summary.csv", "summary.md", "summary.tex")
 _OUR_MIXERS = "^(linear|delta|recurrent)$"  # No paper reports on these.
 _SHOWN = {"mean": ".3g", "low": ".3g", "high": ".3g", "seeds": ".0f", "examples": ",.0f", "parameters": ",.0f"}
-_SHOWN |= {"flops": ".1e", "seconds": ".0f", "lr": "", "status": ""}
+_SHOWN |= {"flops": ".1e", "inference_flops": ".1e", "seconds": ".0f", "lr": "", "status": ""}
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"}  # \\ would read [ and *.
 

@@ -16,7 +16,7 @@ LEARNED = 0.9
 """A run whose share of right answers at the training length is lower has not learned its task."""
 MEASURE = ["evaluation", "metric", "x"]
 _CURVE = MEASURE[:2]
-COSTS = {"parameters": 0, "flops": 0, "seconds": 2, "cpu_seconds": 2}
+COSTS = {"parameters": 0, "flops": 0, "seconds": 2, "cpu_seconds": 2, "inference_flops": 0}
 """The entries of `run.json` whose means a summary shows, with their decimal places."""
 COLUMNS = [
     *("variant", "recipe", "metric", "mean", "low", "high", "seeds", *COSTS),
@@ -73,7 +73,7 @@ def summarize(
     table = table.join(_unlearned(trained[trained.metric.isin(rising)]), on=["setting", *SERIES])
     settings = settings.drop(columns="variant", errors="ignore").assign(setting=names).drop_duplicates("setting")
     table = table.reindex(columns=[*COLUMNS, "setting"]).merge(settings, on="setting", how="left")
-    whole = ["seeds", "parameters", "flops", "trained_to", "unlearned"]
+    whole = ["seeds", "parameters", "flops", "inference_flops", "trained_to", "unlearned"]
     table[whole] = table[whole].astype(float).convert_dtypes()
     return table.drop(columns="setting")
 

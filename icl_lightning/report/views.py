@@ -15,6 +15,7 @@ from icl_lightning.errors import UsageError, check_range, suggest
 from icl_lightning.report.figures import draw_table
 from icl_lightning.report.labels import readable_labels, varying
 from icl_lightning.report.panels import UsersAxes, draw_maps, literal, model_range, new_panels, words
+from icl_lightning.report.summary_rows import COSTS
 from icl_lightning.report.table import coordinates, headline, over_seeds
 
 _MAX_OWN_FIGURES = 4
@@ -63,6 +64,9 @@ def against_settings(
     keys = [_full_key(table, key) for key in (x, y) if key is not None]
     if len(set(keys)) < len(keys):
         raise UsageError(f"--x and --y both name {keys[0]}.")
+    if x in COSTS:  # Seeds may differ in their cost, and still make one point.
+        settings = [key for key in coordinates(table) if key not in (x, "seed")]
+        table = table.assign(**{x: table.groupby(["metric", *settings], dropna=False)[x].transform("mean")})
     shown = headline(table) if at is None else table[table.x == at]
     if at is not None and shown.empty:
         raise UsageError(f"No result is at {axis} = {at}.")
@@ -101,7 +105,7 @@ def _curves(rows: pd.DataFrame, key: str, ax: UsersAxes) -> Figure:
     for panel in (figure.axes if ax is None else np.ravel(ax)[:1]) if len(names) > 1 else ():
         if is_numeric:
             _space_evenly(panel, places.to_numpy(float))
-        if len(names) <= _MAX_TICKS or not is_numeric:
+        if key not in COSTS and (len(names) <= _MAX_TICKS or not is_numeric):
             is_crowded = len(names) * max(map(len, names.values())) > 36
             panel.set_xticks(places, map(literal, names.values()), rotation=45 * is_crowded)
             panel.set_xticks([], minor=True)

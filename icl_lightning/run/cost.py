@@ -1,8 +1,10 @@
-"""What a run cost: its parameters, and the FLOPs and time of its training."""
+"""What a run cost: its parameters, the FLOPs and time of its training, and the FLOPs of one answer."""
 
 import math
 import sys
 import warnings
+from collections.abc import Callable
+from functools import partial
 from time import perf_counter, process_time
 from typing import Any
 from unittest.mock import patch
@@ -13,6 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from icl_lightning.core.checkpoints import Checkpoint
+from icl_lightning.core.contracts import Batch
+from icl_lightning.core.evaluation import predict
 from icl_lightning.core.model import Model, divisor
 from icl_lightning.core.passes import teacher_forced
 from icl_lightning.core.task import Task
@@ -57,9 +61,10 @@ def training_record(model: Model, task: Task, checkpoint: Checkpoint) -> dict[st
     record = {"parameters": parameters, "flops": None, "seconds": seconds, "cpu_seconds": cpu_seconds}
     try:
         record["validation_loss"] = loss if math.isfinite(loss := validation_loss(model, task)) else None
+        record["inference_flops"] = inference_flops(model, task)
         record["flops"] = training_flops(model, task, checkpoint["global_step"])
     except Exception as error:  # Such as a `training_step` that needs its trainer. The run itself has succeeded.
-        print(f"The training FLOPs could not be counted ({root_cause(error)}).", file=sys.stderr)
+        print(f"The FLOPs could not be counted ({root_cause(error)}).", file=sys.stderr)
     return record
 
 
@@ -71,6 +76,11 @@ def validation_loss(model: Model, task: Task) -> float:
         total += float(model.loss(teacher_forced(model, batch), batch) * divisor(batch))
         count += float(divisor(batch))
     return total / count
+
+
+def inference_flops(model: Model, task: Task) -> int:
+    """The FLOPs of the matrix products in predicting one example of the first validation batch, as evaluation does."""
+    return round(_flops_per_example(partial(predict, model), task.for_model(model).batch("validation", 0)))
 
 
 def training_flops(model: Model, task: Task, steps: int) -> int:
@@ -91,21 +101,28 @@ def training_flops(model: Model, task: Task, steps: int) -> int:
 
 
 def _step_flops(model: Model, task: Task, step: int) -> float:
+    @torch.enable_grad()
+    @patch.object(type(model), "global_step", step)  # Without a trainer it would be 0, and a loop schedule reads it.
+    def train(part: Batch) -> None:
+        own_step = type(model).training_step is not Model.training_step
+        output: Any = model.training_step(part, 0) if own_step else model.carried_loss(part, step)[0]
+        (output["loss"] if isinstance(output, dict) else output).backward()
+
     batch = task.batch("train", step, model.device)
+    return len(batch.inputs) * _flops_per_example(train, batch)
+
+
+def _flops_per_example(run: Callable[[Batch], Any], batch: Batch) -> float:
     examples, length = batch.scored.shape
     at_most = max(1, min(_MAX_COUNTED_EXAMPLES, 2**24 // length**2))  # Unfused attention holds length x length.
     part = batch.select(slice(None, None, math.ceil(examples / at_most)))
-    own_step = type(model).training_step is not Model.training_step
     with (
         warnings.catch_warnings(action="ignore"),  # `self.log` warns that there is no trainer.
-        patch.object(type(model), "global_step", step),  # Without one it would be 0, and a loop schedule reads it.
-        torch.enable_grad(),
         # The counter takes fused attention on a CPU, and fused LSTMs anywhere, to cost nothing.
         sdpa_kernel(SDPBackend.MATH),
         torch.backends.mkldnn.flags(enabled=False),
         torch.backends.cudnn.flags(enabled=False),
         FlopCounterMode(display=False, custom_mapping=_FORMULAS) as counter,
     ):
-        output: Any = model.training_step(part, 0) if own_step else model.carried_loss(part, step)[0]
-        (output["loss"] if isinstance(output, dict) else output).backward()
-    return counter.get_total_flops() * examples / len(part.inputs)
+        run(part)
+    return counter.get_total_flops() / len(part.inputs)

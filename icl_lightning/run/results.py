@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,6 +17,7 @@ from icl_lightning.files import write_atomically
 from icl_lightning.report.figures import draw_table, save_figure
 from icl_lightning.report.panels import UsersAxes
 from icl_lightning.report.results_file import format_results
+from icl_lightning.report.summary_rows import COSTS
 from icl_lightning.report.table import coordinates, headline, side_by_side
 from icl_lightning.report.views import against_settings, usual_figures
 from icl_lightning.run.folder import RunFolder, versions
@@ -110,7 +112,8 @@ class Results:
         With `x`, `y` and `at` as in `icl.plot`, it is of one evaluation, by default the first.
         `ax` is your own axes to draw in, one for each panel.
         """
-        table = _select(self.rows, "The results have no {} '{}'.", evaluation=evaluation, metric=metric).table()
+        rows = _with_cost(self.rows, RunFolder(self.path), x)
+        table = _select(rows, "The results have no {} '{}'.", evaluation=evaluation, metric=metric).table()
         if table.empty:
             raise UsageError(f"{self.path} has no results to draw.")
         if (x, y, at) != (None, None, None):
@@ -182,11 +185,16 @@ def plot(
 
     Without `out`, one folder's figures go back into it, and a comparison gets a new folder under runs/.
     `labels` name the folders in the legend, in order. Folders with the same label are drawn as its seeds.
-    `x` draws each metric against a swept key, and `y` makes that a heat map, at the place `at` or else the last.
+    `x` draws each metric against a swept key or a cost in `run.json`, and `y` makes that a heat map, at the
+    place `at` or else the last. The folder of `compare` stands for each of its recipes in turn.
     """
     if not (folders := [RunFolder(path) for path in paths]):
         raise UsageError("Name a folder to draw.")
-    table = _joined(folders, [labels] if isinstance(labels, str) else labels)
+    if len(folders) == 1 and folders[0].record.exists() and folders[0].read_record().get("swept_keys") == ["recipe"]:
+        sweeps = [results.parent for results in sorted(folders[0].path.glob("*/results.csv"))]
+        draw = partial(plot, labels=labels, x=x, y=y, at=at)
+        return [png for sweep in sweeps for png in draw(sweep, out=out and Path(out, sweep.name))]
+    table = _joined(folders, [labels] if isinstance(labels, str) else labels, x)
     axis, *others = sorted({folder.axis() for folder in folders})
     if others:
         raise UsageError(f"These results have different axes ({axis} and {others[0]}), so they cannot share a figure.")
@@ -199,19 +207,29 @@ def plot(
     return [save_figure(figure, out, name) for name, figure in figures]
 
 
-def _joined(folders: Sequence[RunFolder], labels: Sequence[str]) -> pd.DataFrame:
+def _joined(folders: Sequence[RunFolder], labels: Sequence[str], x: str | None) -> pd.DataFrame:
     """The rows of all the folders. With several or with labels, the coordinate `run` says whose each is."""
     names = [pretrained_name(folder.path) or folder.path.resolve().name for folder in folders]
     if len(set(names)) < len(names):
         names = [str(folder.path) for folder in folders]
     if labels and len(labels) != len(folders):
         raise UsageError(f"Give one label for each folder, but there are {len(labels)} for {len(folders)}.")
-    rows = Rows(
-        row.at(run=name) for name, folder in zip(labels or names, folders, strict=True) for row in folder.rows()
-    )
+    named = zip(labels or names, folders, strict=True)
+    rows = Rows(row.at(run=name) for name, folder in named for row in _with_cost(folder.rows(), folder, x))
     if not rows:
         raise UsageError(f"{folders[0].results} has no rows.")
     return rows.table() if labels or len(folders) > 1 else rows.table().drop(columns="run")
+
+
+def _with_cost(rows: Sequence[Row], folder: RunFolder, x: str | None) -> Sequence[Row]:
+    """If `x` is a cost, each row has its run's as a coordinate. A sweep's record holds those of its members."""
+    if x not in COSTS:
+        return rows
+    record = folder.read_record()
+    costs = [record.get("costs", {}).get(str(row.coordinates), record).get(x) for row in rows]
+    if None in costs:
+        raise UsageError(f"{folder.record} does not give the {x} of every run.")
+    return [row.at(**{x: cost}) for row, cost in zip(rows, costs, strict=True)]
 
 
 def _folder_for_figures(folders: Sequence[RunFolder], out: Path | str | None) -> Path:

@@ -10,13 +10,14 @@ from icl_lightning import (
     FunctionTask,
     LoopedTransformer,
     LoopSchedule,
+    ParityTask,
     RampCurriculum,
     RampedLoops,
     Transformer,
     fit,
     load_run,
 )
-from icl_lightning.run.cost import training_flops, training_record
+from icl_lightning.run.cost import inference_flops, training_flops, training_record
 
 WIDTH = 8
 SIZES = {"layers": 1, "width": WIDTH, "heads": 2, "mlp_ratio": 0, "tokens": "plain"}
@@ -57,6 +58,20 @@ def test_flops_follow_the_curriculum_and_the_loops():
     assert training_flops(model, task, steps=100) == pytest.approx(exact, rel=0.03)
 
 
+@pytest.mark.parametrize("loops", [1, 3])
+@pytest.mark.parametrize(
+    ("format", "prompt", "written"), [("full_output", 7, 0), ("next_token", 6, 1), ("chain", 6, 7)]
+)
+def test_an_answer_costs_its_prompt_and_then_one_token_at_a_time(format, prompt, written, loops):
+    task = ParityTask(length=5, format=format)
+    model = LoopedTransformer(task.spec, halting=FixedHalting(loops), **SIZES)
+    tokens, pairs = prompt + written, prompt**2 + sum(range(prompt + 1, prompt + written + 1))
+    blocks = loops * (4 * 2 * tokens * WIDTH**2 + 2 * 2 * pairs * WIDTH)
+    # A new token is read in beside the one before it. An answer that is filled in is read out after every loop.
+    ends = tokens + written + tokens * (1 if written else loops)
+    assert inference_flops(model, task) == blocks + ends * 2 * WIDTH * len(task.vocabulary)
+
+
 def test_a_model_that_cannot_be_counted_loses_only_its_flops(capsys):
     class NeedsTrainer(Transformer):
         def training_step(self, batch, batch_idx=0):
@@ -71,7 +86,7 @@ def test_a_run_records_its_cost_and_time_adds_up_over_resumes(tiny_run):
     record = json.loads((tiny_run / "run.json").read_text())
     run = load_run(tiny_run)
     assert record["parameters"] == sum(each.numel() for each in checkpoint(tiny_run)["state_dict"].values())
-    assert record["flops"] > 0 and record["seconds"] > 0
+    assert record["flops"] > record["inference_flops"] > 0 and record["seconds"] > 0
     batches = list(run.task.held_out("validation", 129))
     errors = torch.cat([(run.model(batch) - batch.targets).square().flatten() for batch in batches])
     assert record["validation_loss"] == pytest.approx(errors.mean().item(), rel=1e-5)

@@ -24,6 +24,7 @@ KINDS = {
     "plain": ("full_output", "Transformer", {}),
     "noisy": ("full_output", "LoopedTransformer", NOISY),
     "next token": ("next_token", "Transformer", {}),
+    "looped next token": ("next_token", "LoopedTransformer", NOISY | {"injection": True}),
 }
 OF_OTHER_TASKS = {"gradient", "ray", "algorithm", "coverage", "copying", "identity", "closure", "table", "extract"}
 OF_NO_WHOLE_MODEL = {"attention", "probe", "paths", "eagle"}
@@ -92,6 +93,9 @@ def lens(run, truth):
 def loops(run, truth):
     after_two = analyze("loops", run, loops=3).table().query("metric == 'share' and loop == 2")
     assert dict(zip(after_two.x, after_two.value, strict=True)) == truth
+    after_one = analyze("loops", run, loops=1).table().query("metric == 'share'")
+    shorter = by_length(evaluate(run.task, {"model": run.model.with_loops(1)}, examples=256))
+    assert dict(zip(after_one.x, after_one.value, strict=True)) == shorter != truth
 
 
 def trace(run, truth):

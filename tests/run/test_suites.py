@@ -1,7 +1,9 @@
 """Comparisons whose variants come from a suite and differ in format, and what a card says of the training length."""
 
+import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ import icl_lightning
 from icl_lightning import HopsTask, Row, load_run
 from icl_lightning.report.summary import Summary
 from icl_lightning.report.summary_rows import Outcome, summarize
+from icl_lightning.run.folder import RunFolder
 from icl_lightning.run.sweeps import compare as comparing
 
 PARITY = """
@@ -124,3 +127,32 @@ def test_chance_writes_a_chain_of_the_right_length_where_all_queries_have_one_wi
 def test_typed_settings_reach_the_runs_of_reproduce(icl):
     icl("reproduce", "own/parity.yaml", "--out=again", "--model.width=12", status=1)
     assert load_run("again/parity/members/seed=0").model.read_out.in_features == 12
+
+
+@pytest.mark.slow
+def test_variants_get_equal_flops_and_are_drawn_against_their_costs(icl, monkeypatch):
+    growth = {"start": {"length": 1}, "increment": {"length": 1}, "every": 9}
+    ramp = f"--data.curriculum={ {'class_path': 'RampCurriculum', 'init_args': growth} }"
+    icl("compare", "--suite=own/ways.yaml", "--equal=flops", "--seeds=2", "--trainer.max_steps=20", ramp)
+    card = pd.read_csv("runs/ways/summary.csv").query("kind == 'model' and x == 6").set_index("variant")
+    steps = {name: member(name).step for name in card.index}
+    assert 20 == min(steps.values()) == steps["looped"] < steps["chain"] < steps["direct"]
+    assert card.flops.tolist() == pytest.approx([card.flops["looped"]] * 3, rel=0.05)
+
+    drawn = {}
+    monkeypatch.setattr("icl_lightning.run.results.save_figure", lambda figure, _, name: drawn.update({name: figure}))
+    for cost in ("flops", "inference_flops", "parameters"):
+        icl("plot", "runs/ways", f"--x={cost}")
+        points = [line.get_xydata().tolist() for line in drawn[f"standard-answer-by-{cost}"].axes[0].lines]
+        assert points == [[pytest.approx(point)] for point in card[[cost, "mean"]].values.tolist()]
+
+
+def test_runs_are_drawn_against_a_cost_and_those_with_one_label_are_one_point(icl, tiny_run, monkeypatch):
+    for name, cost in {"a": 100, "b": 300, "c": 5000, "old": None}.items():
+        RunFolder(shutil.copytree(tiny_run, name)).update_record(inference_flops=cost)
+    drawn = []
+    monkeypatch.setattr("icl_lightning.run.results.save_figure", lambda figure, *_: drawn.append(figure))
+    icl("plot", *"abc", "--label=small", "--label=small", "--label=large", "--x=inference_flops", "--at=3")
+    (error,) = [row.value for row in load_run(tiny_run).results if (row.predictor, row.x) == ("model", 3)]
+    assert [line.get_xydata().tolist() for line in drawn[0].axes[0].lines[:2]] == [[[200, error]], [[5000, error]]]
+    assert "old/run.json does not give" in icl("plot", "a", "old", "--x=inference_flops", status=2).err

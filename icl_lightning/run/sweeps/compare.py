@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import pandas as pd
 import torch
@@ -23,9 +23,10 @@ from icl_lightning.nn.mixers import MixerName, as_mixer
 from icl_lightning.report.figures import draw_table, save_figure
 from icl_lightning.report.summary import Summary
 from icl_lightning.report.summary_rows import CHANCE, OK, Outcome
+from icl_lightning.run.cost import training_flops
 from icl_lightning.run.evaluations import shifted_tasks
 from icl_lightning.run.folder import RunFolder
-from icl_lightning.run.recipe import Recipe, portable
+from icl_lightning.run.recipe import Recipe, load_recipe, portable
 from icl_lightning.run.sweeps.grids import MAX_MEMBERS, as_labels
 from icl_lightning.run.sweeps.suite import Recipes, load_recipes, read_suite, sweep_seeds
 from icl_lightning.run.sweeps.sweep import Progress, Sweep, chosen, folder_for_tables, run_sweeps
@@ -44,6 +45,7 @@ def compare(
     recipes: Recipes = (),
     seeds: int = 1,
     lr: Sequence[float] = (),
+    equal: Literal["steps", "flops"] = "steps",
     out: Path | str | None = None,
     index: int | None = None,
     jobs: int | None = None,
@@ -62,6 +64,7 @@ def compare(
         recipes: Names or files. By default, the suite's, or else the shipped recipes that are named `*-card`.
         seeds: How many seeds to run, counted up from each recipe's own.
         lr: Learning rates to try. For each variant and recipe, the one with the lowest validation loss is shown.
+        equal: With `flops`, each variant trains until it has spent what the costliest spends in the recipe's steps.
         out: The comparison's folder. By default, runs/card, or the suite's name under runs/.
         index: Do only this run, counted from 0, as in an array job.
         jobs: Runs at once. By default, one for each core or GPU.
@@ -71,6 +74,8 @@ def compare(
     cards = [name for name in shipped_recipes() if name.endswith("-card")]
     usual_recipes, usual_variants = read_suite(suite) if suite else (cards, {})
     named, settings = _named_variants(variants, usual_variants), portable(overrides)
+    if equal not in ("steps", "flops"):
+        raise UsageError(f"equal must be steps or flops, but is '{equal}'.")
     check_range("--seeds", seeds, 1, MAX_MEMBERS)
     loaded = load_recipes(recipes or usual_recipes, settings, allow)
     check_range("The number of runs", len(loaded) * len(_at_each_rate(named, lr)) * seeds, 1, MAX_MEMBERS)
@@ -81,6 +86,8 @@ def compare(
         same = [("model.convolution", 0)] if flatten(recipe.config).get("model.convolution", 0) is None else []
         _check_fairness(named, recipe.task())
         fitted = {key: _with_arguments(own, recipe, same) if suite else own for key, own in named.items()}
+        if equal == "flops":
+            fitted = _with_equal_flops(fitted, name, [*settings, *same], allow)
         sweeps.append(sweep_seeds(name, recipe, [*settings, *same], root, seeds, _at_each_rate(fitted, lr)))
     for member in chosen([member for whole in sweeps for member in whole.members], index)[::seeds]:
         with blaming(f"{member.labels['variant']} on {member.job.recipe}"):
@@ -136,6 +143,23 @@ def _with_arguments(own: Config, recipe: Recipe, changes: Overrides) -> Config:
     """A variant that keeps the model's arguments even if it names another class, which would otherwise drop them."""
     arguments = arguments_of(recipe.source.override(changes).config["model"])
     return merge({"model": {"init_args": arguments}}, own) if "model" in flatten(own) else own
+
+
+def _with_equal_flops(named: dict[str, Config], name: str, settings: list, allow: Sequence[str]) -> dict[str, Config]:
+    """No variant gets fewer steps than the recipe has, so each reaches the end of a curriculum."""
+    recipes = {key: load_recipe(name, [*settings, *own.items()], allow) for key, own in named.items()}
+
+    def flops(recipe: Recipe, steps: int) -> int:
+        task = recipe.task()
+        return training_flops(recipe.model(task.spec), task, steps)
+
+    budget, longer = max(flops(recipe, recipe.max_steps) for recipe in recipes.values()), {}
+    for key, recipe in recipes.items():
+        steps = recipe.max_steps
+        for _ in range(3):  # The mean cost of a step changes with their number.
+            steps = round(steps * budget / flops(recipe, steps))
+        longer[key] = named[key] | {"trainer.max_steps": steps, "trainer.max_epochs": None}
+    return longer
 
 
 def _variant(given: Any, of_suite: dict[str, Config]) -> tuple[str, Overrides]:

@@ -13,7 +13,7 @@ from icl_lightning.core.evaluation import directions
 from icl_lightning.core.rows import Row, Rows
 from icl_lightning.errors import RunFailed, UsageError, check_range
 from icl_lightning.report.summary import FILES, Summary
-from icl_lightning.report.summary_rows import OK, Outcome, summarize
+from icl_lightning.report.summary_rows import COSTS, OK, Outcome, summarize
 from icl_lightning.run.folder import RunFolder
 from icl_lightning.run.processes import Job, run_jobs, share_machine
 from icl_lightning.run.recipe import Recipe, load_recipe, portable
@@ -105,6 +105,8 @@ class Sweep:
             outcomes = self.outcomes()
             table, rows = self.summarize(outcomes), Rows(row.at(**run.labels) for run in outcomes for row in run.rows)
             folder = folder_for_tables(self.folder, outcomes, has_failed)
+            costs = {str(run.labels): {key: run.record.get(key) for key in COSTS} for run in outcomes}
+            folder.update_record(costs=costs)
             (summary := Summary(folder.path, table)).save()
             if rows:
                 save_results(rows, self.task.axis, folder)
