@@ -9,7 +9,7 @@ from torch import Tensor
 from icl_lightning.core.contracts import Batch, Predictor
 from icl_lightning.core.generation import generate, write_answers
 from icl_lightning.core.passes import teacher_forced
-from icl_lightning.core.task import MAX_SEED, QueryTask, Task
+from icl_lightning.core.task import QueryTask, Task
 from icl_lightning.errors import UsageError, check_range
 
 MAX_SAMPLES = 4096
@@ -39,13 +39,12 @@ def answer_query(
     By default it may write as much as the longest row of the task has room for, or the query's own row.
     """
     check_samples(task, samples, temperature)
-    check_range("seed", seed, 0, MAX_SEED)
     task = with_queries(task)
-    batch, spec = task.encode(query)._replace(seed=seed), task.spec
+    batch, spec = task.encode(query), task.spec
     if not spec.autoregressive:
         if max_tokens is not None:
             raise UsageError("--max-tokens cannot act: this model fills in its whole answer at once.")
-        (outputs,) = teacher_forced(model, batch)
+        (outputs,) = teacher_forced(model, batch._replace(seed=seed % 2**32))
         return [(task.show(batch, outputs), task.show_answer(batch, outputs))]
 
     start = int(spec.regions(batch.inputs)[1].int().argmax())
@@ -68,11 +67,13 @@ def sampled_scores(model: Predictor, task: Task, batch: Batch, samples: int, tem
     reseeded = (batch._replace(seed=hash((batch.seed, sample))) for sample in range(samples))
     written = [batch.targets, *(write_answers(model, copy, task.spec, temperature)[0] for copy in reseeded)]
     answers = torch.cat([task.final_answers(tokens, batch) for tokens in written])
-    ids = answers.unique(dim=0, return_inverse=True)[1].view(1 + samples, -1)
-    true, sampled = ids[0], ids[1:]
-    right = (sampled == true).sum(dim=0).tolist()
+    # Each answer goes with its example's index, so that equal ones are counted within an example.
+    examples = torch.arange(len(batch.inputs), device=answers.device).repeat(1 + samples)
+    ids = torch.column_stack([examples, answers]).unique(dim=0, return_inverse=True)[1].view(1 + samples, -1)
+    is_right, votes = ids[1:] == ids[0], ids[1:].flatten().bincount()[ids[1:]]  # (sample, example)
+    right = is_right.sum(dim=0).tolist()
 
-    scores = {"majority": sampled.mode(dim=0).values == true}
+    scores = {"majority": is_right.gather(0, votes.argmax(dim=0, keepdim=True))[0]}  # A tie goes to the earliest.
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
         scores[f"pass@{k}"] = torch.tensor([1 - comb(samples - count, k) / comb(samples, k) for count in right])
     return scores
