@@ -11,17 +11,21 @@ Layers count from 0 in the order in which they run, so the second loop of a two-
     L.state      (example, token, width)            the residual stream after the layer
     output       (example, position, output)        the model's predictions or logits
 
-A model with a state for each coordinate has that axis after the token. A `HookPoint` in a mixer adds a name.
+A model with a state for each coordinate has that axis after the token. A `HookPoint` in a mixer adds a name. One
+that is elsewhere counts its own layers: the third pass through a point called `state` is `2.state`.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from icl_lightning.core.contracts import Batch, call
 from icl_lightning.core.passes import evaluating
@@ -29,31 +33,36 @@ from icl_lightning.errors import UsageError, check_range, suggest
 from icl_lightning.nn.blocks import Block
 from icl_lightning.nn.hooks import HookPoint
 
+_NUMBERS_AT_ONCE = 2**27  # In all the activations of one pass.
+
+progress = partial(tqdm, delay=3, mininterval=1, leave=False)
+"""A bar, for a loop that turns out to take over a few seconds."""
+
 Visitor = Callable[[str, Tensor], Tensor]
 """Sees each activation with its name, and returns the one to go on with."""
 
 
 def visit(model: nn.Module, batch: Batch, visitor: Visitor, patterns: bool = False) -> Tensor:
     """Run the model as evaluation does. Attention weights are shown only if asked for, since they cost memory."""
-    with evaluating(model, batch) as moved:
-        if own := getattr(model, "visit_activations", None):  # A model without blocks can name its activations itself.
+    with evaluating(model, batch) as moved, ExitStack() as undo:
+        if own := getattr(model, "visit_activations", None):  # A model can name its activations itself.
             return visitor("output", own(moved, visitor))
-        return _visit_blocks(model, moved, visitor, patterns)
+        if isinstance(model, nn.Module):
+            _add_hooks(model, moved, visitor, patterns, undo)
+        return visitor("output", call(model, moved))
 
 
-def _visit_blocks(model: nn.Module, batch: Batch, visitor: Visitor, patterns: bool) -> Tensor:
-    blocks = [module for module in model.modules() if isinstance(module, Block)] if isinstance(model, nn.Module) else []
-    if not blocks:
-        return visitor("output", call(model, batch))
-    if batch.queries is not None:
-        raise UsageError("Activations have one name each, but shifted queries take several passes. Use plain prompts.")
+def _add_hooks(model: nn.Module, batch: Batch, visitor: Visitor, patterns: bool, undo: ExitStack) -> None:
     layer = before_coda = -1
+    passes: Any = defaultdict(count)
     coda = list(getattr(getattr(model, "coda", None), "blocks", ()))
 
-    def show(kind: str, activation: Tensor) -> Tensor:
+    def show(kind: str, activation: Tensor, in_block: bool = True) -> Tensor:
+        if batch.queries is not None:
+            raise UsageError("Activations have one name each, but shifted queries take many passes. Use plain prompts.")
         if len(activation) != len(batch.inputs):
             raise UsageError("These examples stop at different loops. Set model.halting to a FixedHalting.")
-        return visitor(f"{layer}.{kind}", activation)
+        return visitor(f"{layer if in_block else next(passes[kind])}.{kind}", activation)
 
     def enter(block: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         nonlocal layer, before_coda
@@ -68,39 +77,44 @@ def _visit_blocks(model: nn.Module, batch: Batch, visitor: Visitor, patterns: bo
     def after(kind: str, _: nn.Module, __: Any, output: Tensor) -> Tensor:
         return show(kind, output)
 
-    with ExitStack() as undo:
-        for block in blocks:
-            mixer: Any = block.attention
-            undo.enter_context(block.register_forward_pre_hook(enter))
-            heads = getattr(mixer, "heads", 1)  # An LSTM counts as one head.
-            if isinstance(getattr(mixer, "out", None), nn.Module) and isinstance(heads, int):
-                undo.enter_context(mixer.out.register_forward_pre_hook(partial(before_projection, heads)))
-            for kind, part in (("attention", mixer), ("mlp", block.mlp), ("state", block)):
-                if part is not None:
-                    undo.enter_context(part.register_forward_hook(partial(after, kind)))
-            for name, point in mixer.named_modules():
-                if isinstance(point, HookPoint) and (patterns or name != "pattern"):
-                    point.visitor = partial(show, name)
-                    undo.callback(setattr, point, "visitor", None)
-        undo.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled code would skip the hooks.
-        return visitor("output", model(batch))
+    blocks = {block: (block.attention, block.mlp) for block in model.modules() if isinstance(block, Block)}
+    points = {point: (path.rpartition(".")[2], False) for path, point in model.named_modules()}
+    for block, (mixer, mlp) in blocks.items():
+        undo.enter_context(block.register_forward_pre_hook(enter))
+        heads, out = getattr(mixer, "heads", 1), getattr(mixer, "out", None)  # An LSTM counts as one head.
+        if isinstance(out, nn.Module) and isinstance(heads, int):
+            undo.enter_context(out.register_forward_pre_hook(partial(before_projection, heads)))
+        for kind, part in (("attention", mixer), ("mlp", mlp), ("state", block)):
+            if part is not None:
+                undo.enter_context(part.register_forward_hook(partial(after, kind)))
+        points |= {point: (path, True) for path, point in mixer.named_modules()}
+    for point, (kind, in_block) in points.items():
+        if isinstance(point, HookPoint) and (patterns or kind != "pattern"):
+            point.visitor = partial(show, kind, in_block=in_block)
+            undo.callback(setattr, point, "visitor", None)
+    undo.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled code would skip the hooks.
 
 
 @torch.no_grad()
-def capture(model: nn.Module, batch: Batch, names: str | Iterable[str] = "*") -> dict[str, Tensor]:
-    """Activations by name, in the order in which they are computed. A name may hold wildcards, as in `*.heads`."""
+def capture(
+    model: nn.Module, batch: Batch, names: str | Iterable[str] = "*", positions: list[int] | None = None
+) -> dict[str, Tensor]:
+    """Activations by name, in the order in which they are computed. A name may hold wildcards, as in `*.heads`.
+
+    With `positions`, each is (example, position, ...): only the tokens that make those predictions are kept.
+    """
     wanted = [names] if isinstance(names, str) else list(names)
     found, seen = {}, []
 
     def keep(name: str, activation: Tensor) -> Tensor:
         seen.append(name)
         if any(fnmatchcase(name, each) for each in wanted):
-            found[name] = activation
+            found[name] = activation[tokens_at(model, batch, name, activation, positions) if positions else ...]
         return activation
 
     visit(model, batch, keep, patterns=any(fnmatchcase("pattern", each.rpartition(".")[2]) for each in wanted))
     if seen == ["output"]:
-        raise UsageError(f"{type(model).__name__} has none of this package's blocks, so it has no named activations.")
+        raise UsageError(f"{type(model).__name__} has no named activations. Pass them through a HookPoint.")
     _check_names([each for each in wanted if not any(fnmatchcase(name, each) for name in found)], seen)
     return found
 
@@ -128,11 +142,36 @@ def _check_names(missing: list[str], seen: list[str]) -> None:
         raise UsageError(f"The model has no activation '{missing[0]}'. {suggest(missing[0], seen)}")
 
 
-def token_at(position: int, batch: Batch, activation: Tensor) -> int:
-    """The token that makes a position's prediction. Interleaved prompts have more tokens than positions."""
-    positions = batch.inputs.shape[1]
-    check_range("position", position, -positions, positions - 1)
-    return position % positions * (activation.shape[1] - 1) // max(positions - 1, 1)
+def tokens_at(model: nn.Module, batch: Batch, name: str, activation: Tensor, positions: list[int]) -> Any:
+    """An index into an activation, for the tokens (example, position) that make these positions' predictions.
+
+    They are evenly spaced, as in interleaved prompts, unless the model's `forward` has set `answer_tokens`.
+    """
+    if name.endswith(".pattern"):
+        raise UsageError(f"This needs an activation with a vector for each token, such as 0.state, not {name}.")
+    examples, length = batch.scored.shape
+    check_range("position", positions[0], -length, length - 1)
+    tokens = (torch.arange(length) * (activation.shape[1] - 1) // max(length - 1, 1)).expand(examples, -1)
+    if name != "output":
+        tokens = getattr(model, "answer_tokens", tokens)
+    return torch.arange(examples)[:, None], tokens[:, positions]
+
+
+def examples_at_once(model: nn.Module, batch: Batch) -> int:
+    """How many examples like these a pass can take, if it keeps all activations but one layer's attention weights."""
+    kept = capture(model, batch.select(slice(1)), "*[!n]").values()  # No name that ends as `pattern` does.
+    return 1 + _NUMBERS_AT_ONCE // sum(map(torch.numel, kept), 8 * batch.scored.shape[1] ** 2)
+
+
+def in_parts(work: Callable[..., dict[str, Tensor]], model: nn.Module, *batches: Batch) -> dict[str, Tensor]:
+    """`work(model, *batches)` on a few examples at a time, so that memory does not grow with their number."""
+    examples, whole = len(batches[0].inputs), {}
+    for part in progress(torch.arange(examples).split(examples_at_once(model, batches[0]))):
+        for name, found in work(model, *(batch.select(part) for batch in batches)).items():
+            if name not in whole:  # Many small parts, joined at the end, would fragment the heap by gigabytes.
+                whole[name] = found.new_zeros(examples, *found.shape[1:])
+            whole[name][part] = found
+    return whole
 
 
 def check_pair(first: Batch, second: Batch) -> None:

@@ -4,8 +4,8 @@ A head's indirect effect asks whether its output alone, moved into a run on othe
 Its direct attribution is what it adds to the logits along the residual stream, past all later layers.
 """
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -14,29 +14,47 @@ from einops import einsum
 from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Batch
+from icl_lightning.core.passes import teacher_forced
 from icl_lightning.errors import UsageError, check_range
-from icl_lightning.interpret.activations import capture, check_pair, patch, token_at, visit
+from icl_lightning.interpret.activations import (
+    capture,
+    check_pair,
+    examples_at_once,
+    in_parts,
+    patch,
+    progress,
+    tokens_at,
+    visit,
+)
 from icl_lightning.nn.blocks import Block, ScaleFree, Stack
+
+Heads = Mapping[str, Tensor]
+"""A tensor for each `L.heads`."""
 
 _BY_HEAD = ("queries", "keys", "values", "heads")
 
 
 @torch.no_grad()
-def patch_heads(
-    model: nn.Module, batch: Batch, source: Mapping[str, Tensor], chosen: Mapping[str, Tensor], position: int = -1
-) -> Tensor:
-    """The output (example, output) at a position where the chosen heads (example, head) are taken from `source`."""
+def patch_heads(model: nn.Module, batch: Batch, source: Heads, chosen: Heads, position: int = -1) -> Tensor:
+    """The output (example, output) at a position where the chosen heads (example, head) are taken from `source`.
+
+    That was captured at all tokens, or at this position alone.
+    """
 
     def splice(name: str, heads: Tensor) -> Tensor:
-        token = token_at(position, batch, heads)
-        taken = chosen[name].to(heads.device).view(len(heads), *[1] * (heads.ndim - 4), -1, 1)
-        heads[:, token] = source[name][:, token].where(taken, heads[:, token])
+        tokens = tokens_at(model, batch, name, heads, [position])
+        heads[tokens] = _where(chosen[name], source[name].expand_as(heads)[tokens], heads[tokens])
         return heads
 
     return patch(model, batch, {name: partial(splice, name) for name in chosen})[:, position]
 
 
-def closeness(outputs: Tensor, targets: Tensor) -> Tensor:
+def _where(chosen: Tensor, source: Tensor, heads: Tensor) -> Tensor:
+    """Heads (example, ..., head, channel), with the chosen ones (example, head) from the source."""
+    return source.where(chosen.to(heads.device).view(len(heads), *[1] * (heads.ndim - 3), -1, 1), heads)
+
+
+def _closeness(outputs: Tensor, targets: Tensor) -> Tensor:
     """(example,): the probability of each class, or minus the squared error from each vector."""
     targets = targets.to(outputs.device)
     if targets.ndim == 1:
@@ -44,20 +62,49 @@ def closeness(outputs: Tensor, targets: Tensor) -> Tensor:
     return -(outputs - targets).square().mean(dim=-1)
 
 
+def _head_by_head(
+    model: nn.Module, batch: Batch, heads: Heads, run: Callable[[Tensor, Heads], Tensor], targets: Tensor
+) -> dict[str, Tensor]:
+    """The rise in closeness to the targets (example, head) when each head alone is chosen.
+
+    One pass holds several copies of the examples, each with another head. `run` gets the example in each row and the
+    chosen heads (row, head), and returns the outputs (row, output).
+    """
+    sizes = [layer.shape[-2] for layer in heads.values()]
+    examples, total = len(targets), sum(sizes)
+    # Each copy would get other noise than the source had.
+    is_quiet = teacher_forced(model, batch).equal(teacher_forced(model, batch._replace(seed=batch.seed + 1)))
+    # The pass that chooses no head is as large as the others, so there are to be several of those.
+    copies = min(examples_at_once(model, batch) // examples, total // 8) * is_quiet or 1
+    copy, rows = torch.cartesian_prod(torch.arange(copies), torch.arange(examples)).T
+
+    def closeness(first: int) -> Tensor:
+        chosen = (first + copy[:, None] == torch.arange(total)).split(sizes, dim=1)
+        return _closeness(run(rows, dict(zip(heads, chosen, strict=True))), targets[rows]).view(copies, -1)
+
+    before = closeness(total)
+    effects = torch.cat([closeness(first) - before for first in progress(range(0, total, copies))])
+    return dict(zip(heads, effects[:total].T.split(sizes, dim=1), strict=True))
+
+
 def indirect_effects(model: nn.Module, clean: Batch, corrupt: Batch, position: int = -1) -> dict[str, Tensor]:
     """For each `L.heads`, the effects (example, head) of moving one head's output from the clean run to the corrupt.
 
     The effect is the rise in the probability of the clean target or, in regression, the fall in the squared error.
     """
+
+    def effects(model: nn.Module, clean: Batch, corrupt: Batch) -> dict[str, Tensor]:
+        source = capture(model, clean, "*.heads", [position])
+
+        def run(rows: Tensor, chosen: Heads) -> Tensor:
+            return patch_heads(
+                model, corrupt.select(rows), {key: source[key][rows] for key in chosen}, chosen, position
+            )
+
+        return _head_by_head(model, corrupt, source, run, clean.targets[:, position])
+
     check_pair(clean, corrupt)
-    source = capture(model, clean._replace(seed=corrupt.seed), "*.heads")  # The same noise, so only inputs differ.
-    before = closeness(patch_heads(model, corrupt, {}, {}, position), clean.targets[:, position])
-    effects = {}
-    for name, heads in source.items():
-        alone = torch.eye(heads.shape[-2], dtype=torch.bool)[:, None].expand(-1, len(heads), -1)
-        outputs = [patch_heads(model, corrupt, source, {name: chosen}, position) for chosen in alone]
-        effects[name] = torch.stack([closeness(each, clean.targets[:, position]) - before for each in outputs], dim=1)
-    return effects
+    return in_parts(effects, model, clean._replace(seed=corrupt.seed), corrupt)  # The same noise: only inputs differ.
 
 
 @torch.no_grad()
@@ -71,33 +118,54 @@ def path_effects(
     `head`. The effect is the fall in the probability of the clean target or, in regression, the rise in the error.
     """
     check_pair(clean, corrupt)
-    own = capture(model, clean, ["*.heads", "*.attention", receiver])
-    source = capture(model, corrupt._replace(seed=clean.seed), "*.heads")  # The same noise, so only inputs differ.
-    if receiver not in own or (head is not None and not receiver.endswith(_BY_HEAD)):
+    if "*" in receiver or (head is not None and not receiver.endswith(_BY_HEAD)):
         raise UsageError(f"The receiver must be one activation and, with a head, end in one of {', '.join(_BY_HEAD)}.")
+    effects = partial(_path_effects, receiver=receiver, head=head, position=position)
+    return in_parts(effects, model, clean, corrupt._replace(seed=clean.seed))  # The same noise: only inputs differ.
+
+
+def _path_effects(
+    model: nn.Module, clean: Batch, corrupt: Batch, receiver: str, head: int | None, position: int
+) -> dict[str, Tensor]:
+    targets, names = clean.targets[:, position], ["0.input", "*.heads", "*.attention", receiver]
+    alone = _position_alone(model, clean, names, position) if receiver == "output" else None
+    kept, batch, position = (None, clean, position) if alone is None else ([position], alone, 0)
+    own, source = capture(model, clean, names, kept), capture(model, corrupt, "*.heads", kept)
+    earlier = list(own)[: list(own).index(receiver)]
+    senders = {name: source[name] for name in earlier if name in source}
+    frozen = [name for name in earlier if name.replace("attention", "heads") not in senders]
     if head is not None:
         check_range("head", head, 0, own[receiver].shape[-2] - 1)
-    earlier = list(own)[: list(own).index(receiver)]
-    frozen = {name: own[name] for name in earlier if name.endswith(".attention")}
 
-    def score(changes: Mapping[str, Any]) -> Tensor:
-        return closeness(patch(model, clean, changes)[:, position], clean.targets[:, position])
+    def run(rows: Tensor, chosen: Heads) -> Tensor:
+        copies, arrived = batch.select(rows), own[receiver][rows]
+        sent = {name: own[name][rows] for name in frozen}
+        sent |= {name: _where(chosen[name], source[name][rows], own[name][rows]) for name in senders}
+        outputs = patch(model, copies, {**_broadcast(sent), receiver: arrived.copy_})
+        if head is not None:
+            arrived = own[receiver][rows].select_scatter(arrived.select(-2, head), -2, head)
+        return (outputs if receiver == "output" else patch(model, copies, {receiver: arrived}))[:, position]
 
-    def effect(sender: str, sent: Tensor) -> Tensor:
-        arrived = torch.empty_like(own[receiver])
-        others = {name: each for name, each in frozen.items() if name != sender.replace("heads", "attention")}
-        score({**others, sender: sent, receiver: arrived.copy_})
-        return before - score({receiver: arrived if head is None else _with_head(own[receiver], arrived, head)})
-
-    before, effects = score({}), {}
-    for name in (name for name in earlier if name in source):
-        sent = (_with_head(own[name], source[name], index) for index in range(own[name].shape[-2]))
-        effects[name] = torch.stack([effect(name, each) for each in sent], dim=1)
-    return effects
+    return {name: -rise for name, rise in _head_by_head(model, batch, senders, run, targets).items()} if senders else {}
 
 
-def _with_head(heads: Tensor, other: Tensor, index: int) -> Tensor:
-    return heads.select_scatter(other.select(-2, index), -2, index)
+def _position_alone(model: nn.Module, batch: Batch, names: list[str], position: int) -> Batch | None:
+    """The batch cut down to one position, if the model gives the same output on that once attention is frozen.
+
+    Most do, since nothing else passes between their tokens. Each head then costs one token, and not a sequence.
+    """
+    with suppress(Exception):  # A model need not be able to read so short an input.
+        own = capture(model, batch, names, [position])
+        alone = Batch(*(field[:, [position]] for field in batch[:3]), batch.loops)  # type: ignore[arg-type, call-arg]
+        expected = own.pop("output")
+        if torch.allclose(patch(model, alone, _broadcast(own)), expected, rtol=1e-4, atol=1e-5):
+            return alone
+    return None
+
+
+def _broadcast(activations: Mapping[str, Tensor]) -> dict[str, Any]:
+    """As patches. One token's activation stands for all the tokens that a position has."""
+    return {name: activation.expand_as for name, activation in activations.items()}
 
 
 @torch.enable_grad()
@@ -112,7 +180,7 @@ def logit_attribution(model: nn.Module, batch: Batch, position: int = -1) -> dic
     def cut(name: str, activation: Tensor) -> Tensor:
         if name.endswith((".heads", ".mlp")):
             parts[name] = activation = activation.detach().requires_grad_()
-        return activation
+        return activation.detach() if name.endswith(".final_scale") else activation
 
     with ExitStack() as undo:
         norms = [each.norm for each in model.modules() if isinstance(each, Stack)]
@@ -124,7 +192,7 @@ def logit_attribution(model: nn.Module, batch: Batch, position: int = -1) -> dic
         for size in (each.size for each in model.modules() if isinstance(each, ScaleFree)):
             undo.enter_context(size.register_forward_hook(lambda _, __, output: output.detach()))
         output = visit(model, batch, cut)
-    output = output[:, token_at(position, batch, output)]
+    output = output[tokens_at(model, batch, "output", output, [position])][:, 0]
 
     columns: dict[str, list[Tensor]] = {name: [] for name in parts}
     for column in output.sum(dim=0):

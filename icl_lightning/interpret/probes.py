@@ -1,6 +1,7 @@
 """What the residual stream holds: as a linear probe reads it, and as the model's own read-out does."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,9 +13,10 @@ from icl_lightning.core.model import Model
 from icl_lightning.core.passes import evaluating
 from icl_lightning.core.randomness import generator
 from icl_lightning.errors import UsageError, check_range
-from icl_lightning.interpret.activations import capture, patch, token_at
+from icl_lightning.interpret.activations import capture, in_parts, patch, progress
 
 MAX_PROBE_NUMBERS = 2**29
+_KEPT_NUMBERS = 2**26  # Of all the activations that `probe` reads.
 
 
 class Probe(NamedTuple):
@@ -83,7 +85,8 @@ def _logistic(x: Tensor, y: Tensor, classes: int, penalties: Tensor) -> Tensor:
 
     def closure() -> Tensor:
         optimizer.zero_grad()
-        loss = F.cross_entropy(x @ weights, y) + (penalties @ weights.square()).sum() / 2
+        logits = (weights.T @ x.T)[None]  # A softmax over a few classes is slow along the last axis.
+        loss = F.cross_entropy(logits, y[None]) + (penalties @ weights.square()).sum() / 2
         loss.backward()
         return loss.detach()
 
@@ -92,14 +95,16 @@ def _logistic(x: Tensor, y: Tensor, classes: int, penalties: Tensor) -> Tensor:
 
 
 def probe(model: nn.Module, batch: Batch, labels: Tensor, names: str | Iterable[str] = "*.state") -> dict[str, Probe]:
-    """A `linear_probe` of each activation for labels (example, position, ...), at the batch's scored positions."""
-    found = {}
-    for name, activation in capture(model, batch, names).items():
-        if name.endswith(".pattern"):
-            raise UsageError(f"A probe reads an activation with a vector for each token, such as 0.state, not {name}.")
-        tokens = [token_at(position, batch, activation) for position in range(batch.inputs.shape[1])]
-        found[name] = linear_probe(activation[:, tokens], labels, batch.scored)
-    return found
+    """A `linear_probe` of each activation for labels (example, position, ...), at the batch's scored positions.
+
+    If those would hold over 67 million numbers in all, it reads a random few of the positions.
+    """
+    size = sum(map(torch.numel, capture(model, batch.select(slice(1)), names, [0]).values())) * len(batch.inputs)
+    scored = batch.scored.any(dim=0).nonzero()[:, 0]
+    positions = scored[torch.randperm(len(scored), generator=generator(0))[: 1 + _KEPT_NUMBERS // size].sort().values]
+    found = in_parts(partial(capture, names=names, positions=positions.tolist()), model, batch)
+    labels, scored = labels[:, positions], batch.scored[:, positions]
+    return {name: linear_probe(features, labels, scored) for name, features in progress(found.items())}
 
 
 @torch.no_grad()
@@ -108,7 +113,13 @@ def logit_lens(model: Model, batch: Batch) -> dict[str, Tensor]:
 
     A looped model also has its outputs after each loop, as `loop 1` and so on.
     """
+    return in_parts(_lens, model, batch)
+
+
+def _lens(model: Model, batch: Batch) -> dict[str, Tensor]:
     states = capture(model, batch, "*.state")
+    if read := getattr(model, "outputs_from", None):  # A deep model can spare a pass for each layer.
+        return {name: read(state, batch) for name, state in states.items()}
     with evaluating(model, batch) as moved:
         by_loop = {f"loop {loop}": outputs for loop, outputs in enumerate(model.outputs_by_loop(moved), start=1)}
     model = model.with_loops(1)  # The read-out is the same after any loop, and this is the cheapest.

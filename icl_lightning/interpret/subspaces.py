@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Batch
 from icl_lightning.errors import UsageError, check_range
-from icl_lightning.interpret.activations import capture, check_pair, patch, token_at
+from icl_lightning.interpret.activations import capture, check_pair, patch, tokens_at
 
 
 def swap_subspace(model: nn.Module, name: str, base: Batch, source: Batch, basis: Tensor, position: int = -1) -> Tensor:
@@ -29,9 +29,9 @@ def swap_subspace(model: nn.Module, name: str, base: Batch, source: Batch, basis
         )
 
     def swap(activation: Tensor) -> Tensor:
-        token, directions = token_at(position, base, activation), basis.to(activation)
-        own = activation[:, token]
-        activation[:, token] += ((other - own.flatten(1)) @ directions @ directions.T).view_as(own)
+        tokens, directions = tokens_at(model, base, name, activation, [position]), basis.to(activation)
+        own = activation[tokens]
+        activation[tokens] += ((other - own.flatten(1)) @ directions @ directions.T).view_as(own)
         return activation
 
     return patch(model, base, {name: swap})[:, position]
@@ -81,9 +81,7 @@ def learn_subspace(
 
 
 def _activation_at(model: nn.Module, name: str, batch: Batch, position: int) -> Tensor:
-    found = capture(model, batch, name)
-    if name not in found or name.endswith(".pattern"):
-        raise UsageError(
-            f"A subspace lies in one activation with a vector for each token, such as 0.state, not {name}."
-        )
-    return found[name][:, token_at(position, batch, found[name])].flatten(1)
+    found = capture(model, batch, name, [position])
+    if name not in found:
+        raise UsageError(f"A subspace lies in one activation, such as 0.state, not {name}.")
+    return found[name].flatten(1)
