@@ -1,7 +1,7 @@
 """An evaluation that is ready to run, from which tests, exports and analyses all take their examples."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from icl_lightning.core.contracts import Batch, Predictor, Solver
 from icl_lightning.core.evaluation import evaluate
@@ -30,8 +30,15 @@ class Setup(NamedTuple):
 
     def evaluate(self, predictors: Mapping[str, Predictor], examples: int | None = None) -> Rows:
         """The rows of any predictors on the evaluation's examples, or on so many."""
-        options: dict[str, Any] = {key: getattr(self, key) for key in ("name", "split", "samples", "temperature")}
-        return evaluate(self.task, predictors, examples=examples or self.examples, **options)
+        return evaluate(
+            self.task,
+            predictors,
+            examples=examples or self.examples,
+            name=self.name,
+            split=self.split,
+            samples=self.samples,
+            temperature=self.temperature,
+        )
 
     def batches(self, examples: int | None = None, at: int | None = None) -> Iterator[Batch]:
         """The evaluation's examples, or so many, with the model's own words in place of any true answer.

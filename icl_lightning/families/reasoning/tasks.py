@@ -3,6 +3,7 @@
 import re
 from abc import abstractmethod
 from dataclasses import replace
+from functools import cached_property
 from string import ascii_lowercase, ascii_uppercase, digits
 from typing import Any
 
@@ -26,6 +27,13 @@ class StepsTask(LengthTask):
     @property
     def spec(self) -> Spec:
         return replace(super().spec, pause_token=self.pause)
+
+    @cached_property
+    def _width(self) -> int:
+        """The first stage has the longest rows, since a pause takes the place of a whole step."""
+        with torch.device("cpu"):
+            queries = self.draw(1, max(self.length, *self.test_lengths), torch.Generator())
+            return self.rows(queries, replaced=0).inputs.shape[1]
 
     @abstractmethod
     def chain(self, queries: Tensor) -> Tensor: ...

@@ -1,40 +1,40 @@
 """`compare`: a sweep over variants of the model for each recipe of a suite, and one report card for all."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from icl_lightning.config.merge import arguments_of, flatten, merge
-from icl_lightning.config.read import Config, Overrides, shipped_recipes
-from icl_lightning.config.yaml_text import read_mapping
+from icl_lightning.config.merge import flatten
+from icl_lightning.config.read import Overrides, shipped_recipes
 from icl_lightning.core.contracts import Batch
 from icl_lightning.core.evaluation import evaluate
 from icl_lightning.core.rows import Row, Rows
 from icl_lightning.core.task import Task
-from icl_lightning.errors import UsageError, blaming, check_range, suggest
-from icl_lightning.nn.mixers import MixerName, as_mixer
+from icl_lightning.errors import UsageError, blaming, check_range
 from icl_lightning.report.figures import draw_table, save_figure
 from icl_lightning.report.summary import Summary
 from icl_lightning.report.summary_rows import CHANCE, OK, Outcome
-from icl_lightning.run.cost import training_flops
 from icl_lightning.run.evaluations import shifted_tasks
 from icl_lightning.run.folder import RunFolder
-from icl_lightning.run.recipe import Recipe, load_recipe, portable
-from icl_lightning.run.sweeps.grids import MAX_MEMBERS, as_labels
+from icl_lightning.run.recipe import Recipe, portable
+from icl_lightning.run.sweeps.grids import MAX_MEMBERS
 from icl_lightning.run.sweeps.suite import Recipes, load_recipes, read_suite, sweep_seeds
 from icl_lightning.run.sweeps.sweep import Progress, Sweep, chosen, folder_for_tables, run_sweeps
-
-Variants = Sequence[str | Path] | Mapping[str, Overrides] | str
-_MIXERS = get_args(MixerName)
-# A variant may set only keys that start with one of these, so that all get the same problems, steps and tests.
-_VARIANT_KEYS = ("model", "compile", "description", "trainer.gradient_clip", "trainer.precision")
+from icl_lightning.run.sweeps.variants import (
+    Variants,
+    at_each_rate,
+    check_fairness,
+    named_variants,
+    with_arguments,
+    with_equal_flops,
+)
 
 
 def compare(
@@ -73,22 +73,22 @@ def compare(
     """
     cards = [name for name in shipped_recipes() if name.endswith("-card")]
     usual_recipes, usual_variants = read_suite(suite) if suite else (cards, {})
-    named, settings = _named_variants(variants, usual_variants), portable(overrides)
+    named, settings = named_variants(variants, usual_variants), portable(overrides)
     if equal not in ("steps", "flops"):
         raise UsageError(f"equal must be steps or flops, but is '{equal}'.")
     check_range("--seeds", seeds, 1, MAX_MEMBERS)
     loaded = load_recipes(recipes or usual_recipes, settings, allow)
-    check_range("The number of runs", len(loaded) * len(_at_each_rate(named, lr)) * seeds, 1, MAX_MEMBERS)
+    check_range("The number of runs", len(loaded) * len(at_each_rate(named, lr)) * seeds, 1, MAX_MEMBERS)
 
     root, sweeps = RunFolder(out or Path("runs", Path(suite or "card").stem)), []
     for name, recipe in loaded.items():
         # By default only the published mixers have a convolution, which would be unfair to the others.
         same = [("model.convolution", 0)] if flatten(recipe.config).get("model.convolution", 0) is None else []
-        _check_fairness(named, recipe.task())
-        fitted = {key: _with_arguments(own, recipe, same) if suite else own for key, own in named.items()}
+        check_fairness(named, recipe.task())
+        fitted = {key: with_arguments(own, recipe, same) if suite else own for key, own in named.items()}
         if equal == "flops":
-            fitted = _with_equal_flops(fitted, name, [*settings, *same], allow)
-        sweeps.append(sweep_seeds(name, recipe, [*settings, *same], root, seeds, _at_each_rate(fitted, lr)))
+            fitted = with_equal_flops(fitted, name, [*settings, *same], allow)
+        sweeps.append(sweep_seeds(name, recipe, [*settings, *same], root, seeds, at_each_rate(fitted, lr)))
     for member in chosen([member for whole in sweeps for member in whole.members], index)[::seeds]:
         with blaming(f"{member.labels['variant']} on {member.job.recipe}"):
             member.recipe().trainer_arguments()
@@ -104,90 +104,6 @@ def compare(
             _draw_lengths(whole, runs, table, folder)
         summary.save()
     return summary
-
-
-def _named_variants(variants: Variants, of_suite: dict[str, Config]) -> dict[str, Config]:
-    variants = [variants] if isinstance(variants, str | Path) else variants
-    given = variants.items() if isinstance(variants, Mapping) else [_variant(text, of_suite) for text in variants]
-    if of_suite.keys().isdisjoint(dict(given)):
-        given = [*of_suite.items(), *given]
-    if not given:
-        raise UsageError(
-            f"Name a variant to compare: {', '.join(_MIXERS)}, an import path or a YAML file. Or a --suite."
-        )
-    named: dict[str, Config] = {}
-    for name, settings in given:
-        if str(name) in named:
-            raise UsageError(f"Two variants are named '{name}'. Rename one.")
-        own: Config = {}
-        for key, value in portable(settings):
-            own = merge(own, {key: value})
-        if (mixer := flatten(own).get("model.mixer")) in _MIXERS and "heads" not in as_mixer(str(mixer)).supports:
-            own = merge({"model": {"heads": 1}}, own)  # It would refuse the recipe's heads.
-        named[str(name)] = own
-    return named
-
-
-def _check_fairness(named: Mapping[str, Config], task: Task) -> None:
-    formats = [f"data.{argument}" for argument in task.format_arguments]
-    for name, own in named.items():
-        for key in flatten(own):
-            if not key.startswith(_VARIANT_KEYS) and ".".join(key.split(".")[:2]) not in formats:
-                raise UsageError(
-                    f"The variant {name} sets '{key}'. All variants get the same examples and steps, so a variant "
-                    f"holds keys under `model`, or {', '.join(formats)}. To change it for all, use --{key}=VALUE."
-                )
-
-
-def _with_arguments(own: Config, recipe: Recipe, changes: Overrides) -> Config:
-    """A variant that keeps the model's arguments even if it names another class, which would otherwise drop them."""
-    arguments = arguments_of(recipe.source.override(changes).config["model"])
-    return merge({"model": {"init_args": arguments}}, own) if "model" in flatten(own) else own
-
-
-def _with_equal_flops(named: dict[str, Config], name: str, settings: list, allow: Sequence[str]) -> dict[str, Config]:
-    """No variant gets fewer steps than the recipe has, so each reaches the end of a curriculum."""
-    recipes = {key: load_recipe(name, [*settings, *own.items()], allow) for key, own in named.items()}
-
-    def flops(recipe: Recipe, steps: int) -> int:
-        task = recipe.task()
-        return training_flops(recipe.model(task.spec), task, steps)
-
-    budget, longer = max(flops(recipe, recipe.max_steps) for recipe in recipes.values()), {}
-    for key, recipe in recipes.items():
-        steps = recipe.max_steps
-        for _ in range(3):  # The mean cost of a step changes with their number.
-            steps = round(steps * budget / flops(recipe, steps))
-        longer[key] = named[key] | {"trainer.max_steps": steps, "trainer.max_epochs": None}
-    return longer
-
-
-def _variant(given: Any, of_suite: dict[str, Config]) -> tuple[str, Overrides]:
-    if not isinstance(given, str | Path):
-        raise UsageError(
-            f"Runs have processes of their own, so give the import path of {given!r}, and allow its module."
-        )
-    text, path = str(given), Path(given).expanduser()
-    if text in of_suite:
-        return text, of_suite[text]
-    if path.suffix.lower() in (".yaml", ".yml"):
-        return path.stem, read_mapping(path)
-    if text.lower() in _MIXERS:
-        return text.lower(), {"model.mixer": text.lower()}
-    if not all(map(str.isidentifier, text.split("."))) or (text.islower() and "." not in text):
-        hint = suggest(text, [*_MIXERS, *of_suite])
-        raise UsageError(f"'{text}' is not a mixer's short name or import path, nor a .yaml file. {hint}")
-    return text, {"model.mixer": {"class_path": text}}
-
-
-def _at_each_rate(named: Mapping[str, Config], rates: Sequence[float]) -> list[tuple[Config, dict[str, str]]]:
-    """The settings and the labels of each variant, at each of the learning rates, if there are any."""
-    for rate in rates:
-        check_range("--lr", rate, 0)
-    tried = [({"model.optimizer.lr": rate}, as_labels({"lr": rate})) for rate in dict.fromkeys(map(float, rates))]
-    return [
-        (own | rate, {"variant": name} | label) for name, own in named.items() for rate, label in tried or [({}, {})]
-    ]
 
 
 def at_best_rates(outcomes: Sequence[Outcome]) -> list[Outcome]:

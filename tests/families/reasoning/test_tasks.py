@@ -93,6 +93,12 @@ def test_the_exact_solver_is_always_right_and_a_drawn_query_can_be_typed(truth, 
     task.encode(task.example)
 
 
+@pytest.mark.parametrize("truth", [hops, pointers, products_in_c5])
+def test_a_model_has_room_for_the_rows_of_every_stage(truth):
+    task = TASKS[truth](length=3, format="staged", stage_steps=1)
+    assert max(task.batch("train", stage).inputs.shape[1] for stage in range(5)) == task.spec.max_length
+
+
 def test_products_in_s3_are_those_of_a_group_that_does_not_commute():
     task = icl.ProductsTask(format="next_token")
 
