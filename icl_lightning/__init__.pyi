@@ -35,6 +35,7 @@ from .core.task import TaskSolver as TaskSolver
 from .errors import RunFailed as RunFailed
 from .errors import UsageError as UsageError
 from .errors import blaming as blaming
+from .errors import check_choice as check_choice
 from .errors import check_range as check_range
 from .errors import suggest as suggest
 from .families.algebra.grokking import ModularAdditionTask as ModularAdditionTask
@@ -67,13 +68,17 @@ from .families.induction.markov import UnigramSolver as UnigramSolver
 from .families.induction.recall import MultiQueryRecallTask as MultiQueryRecallTask
 from .families.induction.recall import RecallSolver as RecallSolver
 from .families.length import rasp as rasp
-from .families.length.algorithms import AdditionTask as AdditionTask
 from .families.length.algorithms import BinarySumTask as BinarySumTask
 from .families.length.algorithms import CopyTask as CopyTask
-from .families.length.algorithms import MultiplicationTask as MultiplicationTask
 from .families.length.algorithms import ParityTask as ParityTask
 from .families.length.algorithms import RecallTask as RecallTask
 from .families.length.algorithms import UniqueSetTask as UniqueSetTask
+from .families.length.arithmetic import AdditionTask as AdditionTask
+from .families.length.arithmetic import MultiplicationTask as MultiplicationTask
+from .families.length.arithmetic import Significance as Significance
+from .families.length.positions import AbacusPositions as AbacusPositions
+from .families.length.positions import CoupledPositions as CoupledPositions
+from .families.length.positions import RelativePlaces as RelativePlaces
 from .families.length.programs import AdditionProgram as AdditionProgram
 from .families.length.programs import CopyProgram as CopyProgram
 from .families.length.programs import ParityProgram as ParityProgram
@@ -138,6 +143,9 @@ from .interpret.probes import probe as probe
 from .interpret.subspaces import learn_subspace as learn_subspace
 from .interpret.subspaces import swap_subspace as swap_subspace
 from .nn.attention import MixerShape as MixerShape
+from .nn.biases import ALiBiPositions as ALiBiPositions
+from .nn.biases import FIREPositions as FIREPositions
+from .nn.biases import T5Positions as T5Positions
 from .nn.hooks import HookPoint as HookPoint
 from .nn.leaks import check_no_leak as check_no_leak
 from .nn.loop.carry import Carry as Carry
@@ -187,6 +195,7 @@ from .nn.mixers import SoftmaxAttention as SoftmaxAttention
 from .nn.positions import LearnedPositions as LearnedPositions
 from .nn.positions import NoPositions as NoPositions
 from .nn.positions import Positions as Positions
+from .nn.positions import RandomizedPositions as RandomizedPositions
 from .nn.positions import RotaryPositions as RotaryPositions
 from .nn.sequence import CachedDecoder as CachedDecoder
 from .nn.sequence import SequenceModel as SequenceModel

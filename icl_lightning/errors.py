@@ -1,6 +1,6 @@
 """The two ways to fail that users see as a short message."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
@@ -65,6 +65,12 @@ def check_range(name: str, value: float, low: float, high: float = float("inf"))
     if not low <= value <= high or value == float("inf"):
         allowed = f"at least {low}" if high == float("inf") else f"between {low} and {high}"
         raise UsageError(f"{name} must be {allowed}, but is {value}.")
+
+
+def check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    """Refuse a word that is none of the choices."""
+    if value not in choices:
+        raise UsageError(f"Unknown {name} '{value}'. {suggest(value, choices)}")
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

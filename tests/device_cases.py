@@ -130,6 +130,11 @@ def models():
         (small(icl.SudokuTask, format="candidates"), {"mixer": icl.SudokuSums(), "heads": 1}),
     ):
         yield f"carried on {task.spec.max_length} tokens", partial(train, icl.LoopedTransformer, options | own, task)
+    for kind in filter(family, public_subclasses(icl.Positions)):
+        sums = small(icl.AdditionTask, format="next_token", unequal=True)
+        yield kind.__name__, partial(train, icl.Transformer, {"positions": kind()}, sums)
+    products = small(icl.MultiplicationTask, format="next_token", test_lengths=[130])
+    yield "near keys", partial(train, icl.Transformer, {"positions": icl.RelativePlaces()}, products)
     for options in ({"machines": 2}, {"sketch": 2}):
         yield f"completion {options}", partial(train, icl.CompletionTransformer, options, small(icl.CompletionTask))
 

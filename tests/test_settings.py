@@ -30,6 +30,11 @@ USUAL = {
     **{
         "MazeTask.size": 4,
         "LearnedPositions.length": 6,
+        "RandomizedPositions.length": 512,
+        "AbacusPositions.length": 6,
+        "CoupledPositions.length": 6,
+        "buckets": 6,
+        "max_distance": 4,
         "max_iterations": 2,
         "trees": 3,
         "warmup_steps": 1,
@@ -70,7 +75,8 @@ CHANGES = {
     **{"width": 16, "heads": 2, "gated": True, "convolution": 2, "mlp_ratio": 3, "gated_mlp": True, "bias": True},
     **{"final_norm": False, "init_std": 0.5, "soft_signs": True, "label_frequencies": 2, "mimetic_init": True},
     **{"mask": (icl.WindowMask(2), icl.PrefixMask(3), icl.FullMask()), "machines": 2, "sketch": 2, "size": 3},
-    **{"positions": (NO_POSITIONS, icl.RotaryPositions()), "PrefixMask.length": 3, "post_norm": True, "dropout": 0.5},
+    **{"positions": (NO_POSITIONS, icl.RotaryPositions(), icl.T5Positions(), icl.RandomizedPositions())},
+    **{"PrefixMask.length": 3, "post_norm": True, "dropout": 0.5},
     # Mixers.
     **{"log_scaling": True, "product_mask": icl.WindowMask(2), "expand": 1, "state_size": 3, "updates": 3},
     **{"qk_norm": True, "jitter": 3, "negative_eigenvalues": True, "DeltaProduct.negative_eigenvalues": False},
@@ -87,13 +93,18 @@ CHANGES = {
     **{"trees": 2, "rate": 0.01, "penalty": 9, "signs": True, "max_iterations": 1, "alpha": 1, "neighbours": 1},
     **{"guesses": False, "mechanisms": ["copy"], "epochs": 2, "TrainedNetwork.batch_size": 1, "GreedyTree.depth": 1},
     **{"stage_steps": 1, "letters": 30, "nodes": 7, "slots": 9},
+    **{"unequal": True, "long_carries": 0.5, "short": 3, "buckets": 4, "max_distance": 30, "reach": 1},
+    **{"FIREPositions.threshold": 2, "RandomizedPositions.length": 999, "RandomizedPositions.tokens": 20},
+    **{"RandomizedPositions.positions": icl.ALiBiPositions(), "AbacusPositions.length": 9},
+    **{"CoupledPositions.length": 9},
     **{"per": "position", "ConfidenceHalting.per": ("batch", "position")},  # On this task, None means "example".
 }
 """Another value for each argument, or a tuple of several. A `Literal` needs no entry: all of its values are tried."""
 
-FIRST_WEIGHTS = ("init_std", "mimetic_init")
+FIRST_WEIGHTS = ("init_std", "mimetic_init", "threshold")
 REGRESSION, COPY = icl.FunctionTask(dims=3, points=6, batch_size=4), icl.CopyTask(length=3, batch_size=32)
 PAUSES = icl.ProductsTask(length=3, slots=3, pauses=2, format="next_token", batch_size=4)
+SUMS = icl.AdditionTask(length=3, batch_size=8)
 NOISY = icl.FunctionTask(dims=3, points=9, batch_size=4, noise=0.5, function_pool=4)
 SOLVED = {"algebra": icl.AlgebraTask(facts=12, batch_size=16), "completion": icl.CompletionTask(batch_size=2)}
 SOLVED |= {"computer": icl.FunctionTask(dims=2, points=3, batch_size=1)}
@@ -195,12 +206,13 @@ def outputs(kind, settings, keeps_weights):
         if plug in TASK_PLUGS.values():
             yield from task_outputs(icl.FunctionTask(dims=4, points=6, batch_size=8, **part))
         elif plug in MODEL_PLUGS.values():
-            if plug == "positions":  # More room shows only on longer inputs.
+            task = SUMS if "families" in kind.__module__ and plug == "positions" else REGRESSION
+            if plug == "positions" and task is REGRESSION:  # More room shows only on longer inputs.
                 yield torch.tensor(takes_longer_inputs(icl.Transformer(REGRESSION.spec, **SMALL, **part)))
             yield from model_outputs(
                 icl.Transformer,
                 {**SMALL, "heads": 1, "schedule": icl.RateSchedule(warmup_steps=1), **part},
-                REGRESSION,
+                task,
                 keeps_weights,
             )
         else:

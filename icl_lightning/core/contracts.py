@@ -76,6 +76,8 @@ class Spec:
         autoregressive: Whether the inputs after `answer_token` are the answer, which evaluation has to decode.
         stop_token: The token that ends an answer, at which `generate` stops.
         pause_token: The token that says nothing, and only gives a model one more position to compute at.
+        places: From tokens (example, position) to a whole number for each, such as a digit's significance, for the
+            positions that ask. It must read no later token of an answer. A frozen dataclass is stored with a model.
     """
 
     inputs: Literal["tokens", "vectors"]
@@ -90,6 +92,7 @@ class Spec:
     autoregressive: bool = False
     stop_token: int | None = None
     pause_token: int | None = None
+    places: Callable[[Tensor], Tensor] | None = None
 
     @property
     def classifies(self) -> bool:

@@ -61,6 +61,11 @@ class Model(Recorded, LoggedModule, ABC):
         """For writing token by token. `loops` is the task's count for each example, which only an oracle reads."""
         return Decoder(self, self.spec, loops)
 
+    @property
+    def takes_linear_memory(self) -> bool:
+        """Whether it is known to hold nothing for each pair of tokens, so that many long rows can go together."""
+        return False
+
     # Tools can ask these of any model. Only one with a loop has anything to say.
 
     def with_loops(self, loops: int, at_most: bool = False) -> Self:

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from icl_lightning.config.describe import Recorded
 from icl_lightning.core.hardware import shard_like
-from icl_lightning.errors import UsageError, check_range, suggest
+from icl_lightning.errors import UsageError, check_choice, check_range
 
 _DECAYS = {
     "linear": lambda progress: 1 - progress,
@@ -168,8 +168,7 @@ class RateSchedule(Recorded):
     ) -> None:
         check_range("warmup_steps", warmup_steps, 0)
         check_range("decay_share", decay_share, 1e-6, 1)
-        if decay not in _DECAYS:
-            raise UsageError(f"Unknown decay '{decay}'. {suggest(decay, _DECAYS)}")
+        check_choice("decay", decay, _DECAYS)
         if decay == "none" and decay_share != 1:
             raise UsageError("decay_share cannot act, since decay is none. Choose a decay, or leave decay_share at 1.")
         self.warmup_steps, self.decay, self.decay_share = warmup_steps, decay, decay_share

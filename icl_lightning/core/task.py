@@ -110,6 +110,7 @@ class Task(Recorded, LightningDataModule, ABC):
         self.trained_on = no_fingerprints()
         """The fingerprints of examples that validation and test must leave out. See `for_model`."""
         self._unseen_rows: dict[Split, Tensor] = {}
+        self._few_keys = False
 
     @property
     def seed(self) -> int:
@@ -232,7 +233,8 @@ class Task(Recorded, LightningDataModule, ABC):
         seeds = (hash((self.eval_seed, part)) for part in itertools.count())
         for index, count in enumerate(self.held_out_counts(min(examples, self.available(split)))):
             batch = self.batch(split, index).select(slice(count))
-            at_once = max(1, 2**24 // batch.scored.shape[1] ** 2)  # Attention holds length x length matrices.
+            length = batch.scored.shape[1]
+            at_once = max(1, 2**24 // length // (64 if self._few_keys else length))  # Attention holds length x keys.
             for first in range(0, len(batch.inputs), at_once):
                 yield batch.select(slice(first, first + at_once))._replace(seed=next(seeds))
 
@@ -256,6 +258,7 @@ class Task(Recorded, LightningDataModule, ABC):
         task = copy(self)
         task.trained_on = torch.cat([no_fingerprints(), *(model.trained_on for model in models)])
         task._unseen_rows = {}
+        task._few_keys = {getattr(model, "takes_linear_memory", False) for model in models} == {True}
         return task
 
     def unseen_rows(self, split: Split) -> Tensor | None:

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,14 +12,16 @@ from einops import rearrange, reduce
 from torch import Tensor, nn
 
 from icl_lightning.core.hardware import full_precision
+from icl_lightning.errors import check_range
 from icl_lightning.nn.context import Context, Layer
 from icl_lightning.nn.hooks import HookPoint
 from icl_lightning.nn.masks import CausalMask, Mask
-from icl_lightning.nn.positions import NoPositions, Positions, RotaryPositions
+from icl_lightning.nn.positions import NoPositions, Positions
 from icl_lightning.nn.scan import scan
 
 # Up to this length, plain products of all pairs of tokens beat the CPU's fused kernel, and a scan in chunks.
 _EXPLICIT_TOKENS = 256
+_MAX_BIASED_TOKENS = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +82,7 @@ class Attention(MultiHead, ABC):
         self.positions, self.pattern = shape.positions, HookPoint()
         self.gate = nn.Linear(shape.width, shape.heads) if shape.gated else None
         self.out = nn.Linear(shape.width, shape.width, bias=shape.bias)
-        self.caches = type(shape.positions).rotate in (Positions.rotate, RotaryPositions.rotate)
+        self.caches = shape.positions.caches
 
     @abstractmethod
     def mix(self, query: Tensor, key: Tensor, value: Tensor, context: Context, hidden: Tensor) -> Tensor:
@@ -112,11 +115,12 @@ class Attention(MultiHead, ABC):
 
 
 class SoftmaxAttentionLayer(Attention):
-    """`softmax(Q K^T / sqrt(channels)) V`. A query that may see no key gets zeros."""
+    """`softmax(Q K^T / sqrt(channels) + bias) V`, with any bias from the positions. A query with no key gets zeros."""
 
     def __init__(self, shape: MixerShape, log_scaling: bool, qk_norm: bool, jitter: float) -> None:
         super().__init__(shape)
         self.log_scaling, self.qk_norm, self.jitter = log_scaling, qk_norm, jitter
+        self.score_bias = shape.positions.score_bias(shape.heads)
 
     def mix(self, query: Tensor, key: Tensor, value: Tensor, context: Context, hidden: Tensor) -> Tensor:
         if self.qk_norm:
@@ -126,43 +130,67 @@ class SoftmaxAttentionLayer(Attention):
             query = (query * self.jitter**exponents).to(query.dtype)
         key, value = context.with_earlier(self, key), context.with_earlier(self, value)
         is_watched = self.pattern.visitor is not None
-        if not is_watched and (neighbours := context.few_neighbours(key)) is not None:
-            return self._mix_neighbours(query, key, value, neighbours)
+        neighbours = context.few_neighbours(key) if self.score_bias is None else context.near_keys
+        if neighbours is not None and not is_watched:
+            return self._mix_neighbours(query, key, value, neighbours, context.places)
         fused = not self.forms_pattern(query, context) or not (is_watched or query.is_cpu)
-        causal = context.causal and context.present is None and query.shape == key.shape
+        causal = context.causal and context.present is None and query.shape == key.shape and self.score_bias is None
+        keys = torch.arange(key.shape[2], device=key.device)
         # An explicit mask would rule out flash attention.
-        allowed = None if fused and causal else context.by_head(hidden, self.heads)
-        if self.log_scaling:
-            keys = torch.arange(1, key.shape[-2] + 1, device=key.device)
-            query = _sharpened(query, allowed.sum(dim=-1) if allowed is not None else keys if causal else keys[-1])
+        allowed, bias = None if fused and causal else context.by_head(hidden, self.heads), None
+        if self.score_bias is not None:
+            check_range("With a bias for every pair, a row's length", query.shape[2], 1, _MAX_BIASED_TOKENS)
+            places = keys[None] if context.places is None else context.places
+            allowed, bias = self._biased(allowed, places[:, -query.shape[2] :], places[:, None])
+        query = self._sharpened(query, allowed, keys if causal else keys[-1:])
         if fused:
-            return F.scaled_dot_product_attention(query, key, value, allowed, is_causal=causal)
-        weights, sees_a_key = _softmax((query * query.shape[-1] ** -0.5) @ key.mT, allowed)
+            mask = allowed if bias is None else bias.where(allowed, -torch.inf).to(query.dtype)  # type: ignore[arg-type]
+            return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
+        weights, sees_a_key = _softmax((query * query.shape[-1] ** -0.5) @ key.mT, allowed, bias)
         if is_watched:
             return self.pattern(weights * sees_a_key).to(value.dtype) @ value
         return weights.to(value.dtype) @ value if causal else weights.to(value.dtype) @ value * sees_a_key
 
-    def _mix_neighbours(self, query: Tensor, key: Tensor, value: Tensor, neighbours: Tensor) -> Tensor:
-        allowed, heads = neighbours >= 0, torch.arange(self.heads, device=neighbours.device)
-        index = (neighbours.clamp(min=0) + key.shape[2] * heads[:, None, None]).flatten()
-        # Both become (example, head, query, neighbour, channel).
-        key, value = (each.flatten(1, 2).index_select(1, index).unflatten(1, allowed.shape) for each in (key, value))
-        query = (_sharpened(query, allowed.sum(dim=-1)) if self.log_scaling else query) * query.shape[-1] ** -0.5
-        weights, sees_a_key = _softmax((query.unsqueeze(-2) * key).sum(dim=-1), allowed)
-        return ((weights * sees_a_key).unsqueeze(-1) * value).sum(dim=-2)
+    def _mix_neighbours(self, query: Tensor, key: Tensor, value: Tensor, neighbours: Tensor, places: Any) -> Tensor:
+        allowed, bias, neighbours = neighbours >= 0, None, neighbours.clamp(min=0)
+        if self.score_bias is not None:
+            key_places = _gathered(places.expand(len(key), -1)[:, None, :, None], neighbours)[:, 0, ..., 0]
+            allowed, bias = self._biased(allowed, places[:, -query.shape[2] :], key_places)
+        query = self._sharpened(query, allowed) * query.shape[-1] ** -0.5
+        weights, sees_a_key = _softmax((query.unsqueeze(-2) * _gathered(key, neighbours)).sum(dim=-1), allowed, bias)
+        return ((weights * sees_a_key).unsqueeze(-1) * _gathered(value, neighbours)).sum(dim=-2)
+
+    def _biased(self, allowed: Tensor | None, query: Tensor, key: Tensor) -> tuple[Any, Tensor]:
+        """What is still allowed, and the bias, from places (example, query) and (example, query, key)."""
+        with full_precision(key):
+            bias = self.score_bias(query.unsqueeze(-1), key).movedim(-1, 1)  # type: ignore[misc]
+        return ~bias.isneginf() & (allowed is None or allowed), bias
+
+    def _sharpened(self, query: Tensor, allowed: Tensor | None, last_key: Any = None) -> Tensor:
+        """With `log_scaling`, scaled by the logarithm of the number of keys that each query sees."""
+        if not self.log_scaling:
+            return query
+        keys = last_key + 1 if allowed is None else allowed.sum(dim=-1)
+        return (query * (keys.clamp(min=2).log() / math.log(8)).unsqueeze(-1)).to(query.dtype)
 
 
-def _sharpened(query: Tensor, keys: Tensor) -> Tensor:
-    """Scaled by the logarithm of the number of keys that each query sees."""
-    return (query * (keys.clamp(min=2).log() / math.log(8)).unsqueeze(-1)).to(query.dtype)
+def _gathered(heads: Tensor, neighbours: Tensor) -> Tensor:
+    """Keys or values (example, head, query, neighbour, channel), from indices for each example or for each head."""
+    if neighbours.shape[1] == 1:  # This copies nothing else of a cache.
+        index = neighbours.flatten(2).unsqueeze(-1).expand(*heads.shape[:2], -1, heads.shape[3])
+        return heads.gather(2, index).unflatten(2, neighbours.shape[2:])
+    starts = heads.shape[2] * torch.arange(heads.shape[1], device=heads.device)
+    index = (neighbours + starts[:, None, None]).flatten()
+    return heads.flatten(1, 2).index_select(1, index).unflatten(1, neighbours.shape[1:])
 
 
-def _softmax(scores: Tensor, allowed: Tensor | None) -> tuple[Tensor, Tensor | bool]:
+def _softmax(scores: Tensor, allowed: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor | bool]:
     """Weights on the allowed keys, and whether a query has any. If it has none, its weights mean nothing."""
     if allowed is None:
         return scores.softmax(dim=-1), True
     sees_a_key = allowed.any(dim=-1, keepdim=True)
-    return (scores + torch.where(allowed | ~sees_a_key, 0.0, -torch.inf)).softmax(dim=-1), sees_a_key
+    hiding = torch.where(sees_a_key, -torch.inf, 0.0)
+    return (scores + torch.where(allowed, 0.0 if bias is None else bias, hiding)).softmax(dim=-1), sees_a_key
 
 
 class LinearAttentionLayer(Attention):

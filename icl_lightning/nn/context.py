@@ -1,6 +1,7 @@
 """What a layer of ours is told beside the hidden state. A user's layer gets only the booleans `Context.pairs`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +25,9 @@ class Context:
         mask: The rule, or None if only `allowed` is known.
         present: Booleans (example, token), false on padding, which reaches no other token. None if none could.
         tokens: The task's inputs (example, position, ...).
-        places: Each token's index (example, token), as masks and positions count it. None counts up from 0.
+        places: Each token's place (example, token), as the positions give it. None counts up from 0.
+        near_keys: What `Positions.near_keys` gives.
+        indices: Each token's index (example, token), as masks count it. None counts up from 0.
         cache: What the layers have kept of the earlier tokens.
         with_queries: Whether a second stream of tokens follows the first. Its token k stands in for the first
             stream's: it sees what that token sees, but itself in that token's place.
@@ -33,8 +36,10 @@ class Context:
 
     mask: Mask | None
     present: Tensor | None = None
-    tokens: Tensor | None = None
-    places: Tensor | None = None
+    tokens: Any = None
+    places: Any = None
+    near_keys: Tensor | None = None
+    indices: Tensor | None = None
     cache: Cache | None = None
     with_queries: bool = False
     allowed: Tensor | None = None
@@ -49,17 +54,18 @@ class Context:
 
     def select(self, examples: Tensor) -> "Context":
         """That of some examples, in a pass without a cache."""
-        fields = (self.present, self.tokens, self.places)
-        present, tokens, places = (None if field is None else field[examples] for field in fields)
-        return Context(self.mask, present, tokens, places)
+        fields = (self.present, self.tokens, self.places, self.near_keys)
+        # A field with one row holds for all examples.
+        present, tokens, places, near = (None if field is None else field[examples % len(field)] for field in fields)
+        return Context(self.mask, present, tokens, places, near)
 
     @property
     def causal(self) -> bool:
         return type(self.mask) is CausalMask and not self.with_queries
 
-    def memory(self, layer: Layer) -> Memory | None:
-        """Where the layer keeps a tensor from this pass to the next, if there is a cache."""
-        return None if self.cache is None else self.cache.memory(layer)
+    def memory(self, owner: object) -> Memory | None:
+        """Where a layer, or any other owner, keeps a tensor from this pass to the next, if there is a cache."""
+        return None if self.cache is None else self.cache.memory(owner)
 
     def with_earlier(self, layer: Layer, heads: Tensor) -> Tensor:
         """The layer's keys or values (example, head, token, channel) of all tokens so far, from the new tokens'."""
@@ -78,8 +84,8 @@ class Context:
             return self.allowed
         assert self.mask is not None
         queries = hidden.shape[1] // (2 if self.with_queries else 1)
-        places = torch.arange(queries, device=hidden.device) if self.places is None else self.places
-        query, key = torch.broadcast_tensors(places[..., -queries:, None], places[..., None, :])
+        indices = torch.arange(queries, device=hidden.device) if self.indices is None else self.indices
+        query, key = torch.broadcast_tensors(indices[..., -queries:, None], indices[..., None, :])
         allowed = self.mask.allows(query, key).bool()
         if self.present is not None:
             allowed = allowed & (self.present.unsqueeze(1) | (query == key))
@@ -107,12 +113,13 @@ class Context:
         return allowed & kinds.repeat(heads // len(kinds), 1, 1)
 
     def few_neighbours(self, keys: Tensor) -> Tensor | None:
-        """Indices (head, query, neighbour), if gathering those keys costs less than a weight for each pair."""
+        """Indices (1, head, query, neighbour), if gathering those keys costs less than a weight for each pair."""
         if not isinstance(self.mask, NeighbourMask) or self.present is not None:
             return None
         _, heads, tokens, channels = keys.shape
         neighbours = self.mask.neighbours(torch.arange(tokens, device=keys.device))
-        return neighbours.repeat(heads // len(neighbours), 1, 1) if neighbours.shape[2] * channels < tokens else None
+        is_few = neighbours.shape[2] * channels < tokens
+        return neighbours.repeat(1, heads // len(neighbours), 1, 1) if is_few else None
 
     def apply(self, module: nn.Module, hidden: Tensor) -> Tensor:
         """Call a module of ours with this context, and any other with the hidden state alone."""

@@ -7,7 +7,7 @@ from typing import Literal
 from torch import nn
 
 from icl_lightning.config.describe import Recorded
-from icl_lightning.errors import UsageError, check_range, suggest
+from icl_lightning.errors import UsageError, check_choice, check_range
 from icl_lightning.nn.attention import DeltaRuleLayer, LinearAttentionLayer, MixerShape, SoftmaxAttentionLayer
 from icl_lightning.nn.masks import Mask
 from icl_lightning.nn.published import DeltaNetLayer, Mamba2Layer
@@ -20,7 +20,7 @@ class Mixer(Recorded, ABC):
     supports: Collection[str] = ("heads", "mask", "positions", "gated")
     """The model's settings that its layers may honour: `heads`, any `mask`, `positions` that rotate, and `gated`. A
     model refuses one that none of its mixers supports, and will not train with one that changes no layer's outputs.
-    With `convolution`, the layer has its own in place of the block's."""
+    With `convolution`, the layer has its own in place of the block's. With `score_bias`, it adds the positions'."""
 
     @abstractmethod
     def build(self, shape: MixerShape) -> nn.Module:
@@ -40,6 +40,8 @@ class SoftmaxAttention(Mixer):
         jitter: In training, multiply the scores of each example and head by a factor that is log-uniform from
             `1 / jitter` to `jitter`. So the model cannot rely on how thinly attention spreads, which length changes.
     """
+
+    supports = (*Mixer.supports, "score_bias")
 
     def __init__(self, *, log_scaling: bool = False, qk_norm: bool = False, jitter: float = 1.0) -> None:
         check_range("jitter", jitter, 1, 100)
@@ -169,6 +171,5 @@ def as_mixer(mixer: str | Mixer) -> Mixer:
         return mixer
     if not isinstance(mixer, str):
         raise UsageError(f"mixer must be a short name or an instance of icl.Mixer, but is {mixer!r}.")
-    if mixer not in _SHORT_NAMES:
-        raise UsageError(f"Unknown mixer '{mixer}'. {suggest(mixer, _SHORT_NAMES)}")
+    check_choice("mixer", mixer, _SHORT_NAMES)
     return _SHORT_NAMES[mixer]

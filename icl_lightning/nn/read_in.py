@@ -15,7 +15,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Spec
-from icl_lightning.errors import UsageError, suggest
+from icl_lightning.errors import UsageError, check_choice
 
 Layout = Literal["plain", "paired", "interleaved"]
 
@@ -25,8 +25,7 @@ class ReadIn(nn.Module):
 
     def __init__(self, spec: Spec, width: int, layout: Layout, soft_signs: bool = False) -> None:
         super().__init__()
-        if layout not in get_args(Layout):
-            raise UsageError(f"Unknown tokens '{layout}'. {suggest(layout, get_args(Layout))}")
+        check_choice("tokens", layout, get_args(Layout))
         if layout == "interleaved" and not 0 < 2 * spec.label_size <= spec.input_size:
             raise UsageError("Interleaved tokens need a task of points and labels. Set tokens to plain or paired.")
         self.spec, self.layout = spec, layout

@@ -14,6 +14,7 @@ from icl_lightning.errors import check_range
 from icl_lightning.nn.blocks import MAX_WIDTH, Stack
 from icl_lightning.nn.cache import Cache
 from icl_lightning.nn.context import Context
+from icl_lightning.nn.positions import NoPositions, Positions
 from icl_lightning.nn.read_in import Layout, ReadIn
 
 # What our models hold of torch's. None of these passes anything between tokens by itself.
@@ -30,6 +31,8 @@ class SequenceModel(Model):
         tokens: How the task's positions become tokens.
         soft_signs: Whether the read-in also sees `tanh(s x)` for each feature x, with a slope s that it learns.
     """
+
+    _positions: Positions = NoPositions()
 
     def __init__(
         self,
@@ -64,10 +67,10 @@ class SequenceModel(Model):
 
     def _caches(self) -> bool:
         """Whether a cache gives what `forward` gives. It would miss whatever a user's part passes between tokens."""
-        _, *parts = self.modules()
+        _, *parts = (part for name, part in self.named_modules() if ".score_bias" not in name)  # That sees one pair.
         known = all(type(part) in _TORCH_PARTS or type(part).__module__.startswith(__package__) for part in parts)
         is_plain = isinstance(self.backbone, Stack) and type(self).forward is SequenceModel.forward
-        return known and is_plain and all(getattr(part, "caches", True) for part in parts)
+        return known and is_plain and all(getattr(part, "caches", True) for part in (*parts, self._positions))
 
     def _predict(self, batch: Batch) -> Tensor:
         return self._read(self._run_backbone(self._embed(batch.inputs), self._context(batch.inputs)))
@@ -96,7 +99,17 @@ class SequenceModel(Model):
             may_look = not avoids_waiting(inputs) or not (torch.is_grad_enabled() or torch.compiler.is_compiling())
             if not (may_look and (present[:, 1:] <= present[:, :-1] if context.causal else present).all()):
                 context.present = present
+        if self._positions.overridden & {"place_tokens", "near_keys"}:
+            tokens = self.read_in.stride * (inputs.shape[1] - 1) + 1
+            context.places = torch.arange(tokens, device=inputs.device)[None]
+            self._place(context, tokens)
         return context
+
+    def _place(self, context: Context, new_tokens: int) -> None:
+        """Put the positions' places in those of the context, which count its tokens."""
+        context.places = self._positions.place_tokens(context, self.spec, self.training)
+        if context.causal:
+            context.near_keys = self._positions.near_keys(context, self.spec, new_tokens)
 
     def _embed(self, inputs: Tensor, earlier: Tensor | None = None) -> Tensor:
         # bfloat16 keeps 8 bits, too few for errors near 1e-4, so both ends and the residual stream stay in float32.
@@ -123,16 +136,17 @@ class CachedDecoder(Decoder):
         """`embedded` (example, new token, width) takes the read-in's place, as when `hidden` is fed back."""
         model, cache = self.model, self.cache
         cache.start_pass()
-        rows, last_place = cache.memory("inputs").extend(inputs, axis=1), cache.memory("last place")
+        rows, last_index = cache.memory("inputs").extend(inputs, axis=1), cache.memory("last index")
         if rows.shape == inputs.shape:  # The prompts. Each is embedded and counted from its own first token.
             padding = leading_padding(inputs, self.spec)
-            read, last_place.held = rolled(model._embed(rolled(inputs, -padding)), padding), -1 - padding
+            read, last_index.held = rolled(model._embed(rolled(inputs, -padding)), padding), -1 - padding
         else:  # A token may hold something of the position before its own.
             read = model._embed(rows[:, -1 - inputs.shape[1] :])[:, 1:]
-        places = last_place.held + torch.arange(1, 1 + read.shape[1], device=read.device)
-        last_place.held, places = places[:, -1:], cache.memory("places").extend(places, axis=1)
+        indices = last_index.held + torch.arange(1, 1 + read.shape[1], device=read.device)
+        last_index.held, indices = indices[:, -1:], cache.memory("indices").extend(indices, axis=1)
 
-        context = Context(model.backbone.mask, None, rows, places, cache)  # type: ignore[arg-type]
+        context = Context(model.backbone.mask, None, rows, indices, None, indices, cache)  # type: ignore[arg-type]
+        model._place(context, read.shape[1])
         if self.spec.padding_token is not None:
             is_real = inputs != self.spec.padding_token
             present = cache.memory("present").extend(is_real, axis=1)

@@ -12,7 +12,7 @@ from icl_lightning.nn.attention import MixerShape
 from icl_lightning.nn.context import Context
 from icl_lightning.nn.masks import CausalMask, Mask
 from icl_lightning.nn.mixers import Mixer
-from icl_lightning.nn.positions import NoPositions, Positions
+from icl_lightning.nn.positions import NoPositions
 
 DEFAULT_HEADS = 4
 _MAX_TRIED_TOKENS = 1024
@@ -22,17 +22,18 @@ _WITHOUT: dict[str, Any] = {"heads": 1, "mask": CausalMask(), "positions": NoPos
 def idle_settings(layers: Sequence[tuple[Mixer, MixerShape]], mask: Mask, has_mlp: bool, tries: bool) -> dict[str, str]:
     """Each idle setting's name, and the message that refuses it. With `tries`, users' layers are built and run."""
     _, shape = layers[0]
-    positions = type(shape.positions)
-    only_rotates = positions.rotate is not Positions.rotate and positions.embedding is Positions.embedding
+    methods = shape.positions.overridden
+    in_layers = "score_bias" in methods or (bool(methods) and "embedding" not in methods)
     names, found = " or ".join(dict.fromkeys(type(mixer).__name__ for mixer, _ in layers)), {}
     for setting, needs_a_mixer, value, instead in (
         ("heads", shape.heads not in (1, DEFAULT_HEADS), shape.heads, "1"),
         ("mask", type(mask) is not CausalMask, type(mask).__name__, "CausalMask"),
-        ("positions", only_rotates, positions.__name__, "NoPositions or LearnedPositions"),
+        ("positions", in_layers, type(shape.positions).__name__, "NoPositions or LearnedPositions"),
         ("gated", shape.gated, "true", "false"),
         ("bias", shape.bias and not has_mlp, "true", "false"),
     ):
-        supporting = [(mixer, shape) for mixer, shape in layers if setting in (*mixer.supports, "bias")]
+        needed = "score_bias" if setting == "positions" and "score_bias" in methods else setting
+        supporting = [(mixer, shape) for mixer, shape in layers if needed in (*mixer.supports, "bias")]
         if needs_a_mixer and not any(not tries or _may_act(setting, *layer, mask) for layer in supporting):
             found[setting] = f"{setting}={value} is not supported by the mixer {names}. Set {setting} to {instead}."
     return found
@@ -42,6 +43,8 @@ def _may_act(setting: str, mixer: Mixer, shape: MixerShape, mask: Mask) -> bool:
     """False if a user's layer gives the same outputs without the setting."""
     if type(mixer).build.__module__ == Mixer.__module__:
         return True
+    if setting == "positions" and "place_tokens" in shape.positions.overridden:  # Its layer is told no places.
+        return False
 
     def outputs(mask: Mask = mask, **changes: Any) -> Tensor:
         with seeded(0):

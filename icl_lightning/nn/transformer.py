@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Batch, Spec
-from icl_lightning.errors import UsageError, check_range, suggest
+from icl_lightning.errors import UsageError, check_choice, check_range
 from icl_lightning.nn.attention import Attention, MixerShape
 from icl_lightning.nn.blocks import MLP, NORMS, Block, Stack, check_size
 from icl_lightning.nn.masks import CausalMask, Mask, NeighbourMask
@@ -94,7 +94,7 @@ class WithBlocks:
             width: Size of the hidden state.
             heads: Attention heads in a block. They divide the width.
             mixer: What passes information between tokens: a `Mixer`, or a short name. A list repeats over the layers.
-                `heads`, `gated`, `mask` and rotary `positions` act on the mixers that support them. One of them must.
+                `heads`, `gated`, `mask` and `positions` act on the mixers that support them. One of them must.
             gated: Whether each token scales the output of each attention head by a learned gate.
             convolution: Start each block by blending every channel over so many latest tokens. 0 does not. The
                 published mixers have theirs inside. By default they span 4 tokens, and the other mixers have none.
@@ -120,8 +120,7 @@ class WithBlocks:
             raise UsageError(f"heads must be a multiple of {mask.kinds} under {type(mask).__name__}, but is {heads}.")
         if gated_mlp and not mlp_ratio:
             raise UsageError("gated_mlp=true needs an MLP, but mlp_ratio is 0. Set gated_mlp to false.")
-        if norm not in NORMS:
-            raise UsageError(f"Unknown norm '{norm}'. {suggest(norm, NORMS)}")
+        check_choice("norm", norm, NORMS)
         if post_norm and norm in ("none", "scale-free"):
             raise UsageError(f"post_norm=true needs a norm that bounds the state, not {norm}. Set post_norm to false.")
         check_range("dropout", dropout, 0, 0.99)
@@ -138,9 +137,13 @@ class WithBlocks:
         for message in idle_settings(blocks.layers(layers, spec.max_length), mask, mlp_ratio > 0, tries=False).values():
             raise UsageError(message)
         super().__init__(spec, backbone=partial(blocks.stack, layers), width=width, tokens=tokens, **kwargs)  # type: ignore[call-arg]
-        self._blocks = blocks
+        self._blocks, self._positions = blocks, positions
         if norm == "scale-free":
             self.read_in.linear.bias = self.read_out.bias = None
+
+    @property
+    def takes_linear_memory(self: Any) -> bool:
+        return "near_keys" in self._positions.overridden and type(self.backbone.mask) is CausalMask and self._caches()
 
     def idle_settings(self: Any) -> dict[str, str]:
         layers = self._blocks.layers(len(self.backbone.blocks), self.read_in.max_tokens)
@@ -156,6 +159,7 @@ class Transformer(WithBlocks, SequenceModel):
     def reads_queries(self) -> bool:
         """Attention answers all shifted queries in one pass."""
         only_attends = all(isinstance(block.attention, Attention) for block in self.backbone.blocks)
+        only_attends &= self._positions.overridden <= {"embedding", "rotate"}
         return only_attends and not (self._blocks.shape.convolution or isinstance(self.backbone.mask, NeighbourMask))
 
     def _predict_queries(self, batch: Batch) -> Tensor:

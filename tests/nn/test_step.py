@@ -172,12 +172,17 @@ def trainable_models():
         "CompletionTransformer": (completion, lambda: icl.CompletionTransformer(completion.spec)),
         "ponder by position": (REGRESSION, lambda: small(task=REGRESSION, **KINDS["pondering"][1])),
     }
-    assert {each.__name__ for each in public_subclasses(icl.Model)} <= found.keys()
+    # A LatentTransformer reads where the pauses are, to cut its rows there.
+    assert {each.__name__ for each in public_subclasses(icl.Model)} - {"LatentTransformer"} <= found.keys()
     for name in ("ponder", "extra and astray", "ponder with one loop", "hold", "joined", "progressive", "carried"):
         found[name] = COPY, lambda name=name: small(**CASES[name])
     for mixer in public_subclasses(icl.Mixer):
         task = icl.SudokuTask(format="candidates", pool=1, batch_size=1) if mixer is icl.SudokuSums else COPY
         found[mixer.__name__] = task, partial(small, icl.Transformer, task, mixer=mixer(), heads=4)
+    sums = icl.AdditionTask(length=3, batch_size=4, unequal=True)
+    for positions in public_subclasses(icl.Positions):
+        if positions is not icl.RandomizedPositions:
+            found[positions.__name__] = sums, partial(small, icl.Transformer, sums, positions=positions())
     mazes = icl.MazeTask(size=4, pool=2, batch_size=2)
     found["GridMask"] = mazes, lambda: small(icl.Transformer, mazes, mask=icl.GridMask(), heads=4)
     return [pytest.param(*each, id=name) for name, each in found.items()]

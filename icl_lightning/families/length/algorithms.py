@@ -1,11 +1,10 @@
-"""Seven problems for length generalization. Each docstring shows a query and its answer."""
+"""Five problems for length generalization. Each docstring shows a query and its answer."""
 
 import re
 from string import ascii_letters
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
@@ -14,15 +13,6 @@ from icl_lightning.families.length.task import LengthTask
 
 def _symbols(kinds: int, count: int, n: int, rng: torch.Generator) -> Tensor:
     return torch.randint(kinds, (count, n), generator=rng, device=rng.device)
-
-
-def _carried(columns: Tensor) -> Tensor:
-    """From sums (example, place), low place first, to the bits of their total."""
-    bits, carry = [], torch.zeros_like(columns[:, 0])
-    for column in columns.unbind(dim=-1):
-        bits.append((column + carry) % 2)
-        carry = (column + carry) // 2
-    return torch.stack(bits, dim=-1)
 
 
 class ParityTask(LengthTask):
@@ -67,66 +57,6 @@ class BinarySumTask(LengthTask):
         return (remaining % 2).where(remaining > 0, self.end), n
 
 
-class AdditionTask(LengthTask):
-    """The sum of two n-bit numbers in n + 1 bits, all high bit first, in n + 1 loops: 11+01 -> 100."""
-
-    symbols, example = "01+", "11+01"
-
-    def draw(self, count: int, n: int, rng: torch.Generator) -> Tensor:
-        queries = _symbols(2, count, 2 * n + 1, rng)
-        queries[:, n] = self.symbols.index("+")
-        return queries
-
-    def solve(self, queries: Tensor) -> tuple[Tensor, int]:
-        n = queries.shape[1] // 2
-        return _carried(F.pad(queries[:, :n] + queries[:, n + 1 :], (1, 0)).flip(-1)).flip(-1), n + 1
-
-    def chain(self, queries: Tensor) -> Tensor:
-        """For each column, from the lowest: the sum's bit, and the carry. 11+01 -> 01 01."""
-        n = queries.shape[1] // 2
-        columns = (queries[:, :n] + queries[:, n + 1 :]).flip(-1)
-        bits = _carried(F.pad(columns, (0, 1)))
-        carries = (bits - F.pad(columns, (0, 1)))[:, 1:] % 2  # Into the next column.
-        return torch.stack([bits[:, :-1], carries], dim=-1)
-
-    def size(self, queries: Tensor) -> Tensor:
-        return super().size(queries) // 2
-
-    def fits(self, text: str) -> bool:
-        first, *others = text.split("+")
-        return len(others) == 1 and len(first) == len(others[0]) > 0
-
-
-class MultiplicationTask(LengthTask):
-    """m bits times n bits, high bit first, in m + n bits, low bit first, in m n loops: 11*110 -> 01001.
-
-    Training has m = 1 and m = 2 equally often. Validation and test have m = 2.
-    """
-
-    symbols, example = "01*", "11*110"
-
-    def draw(self, count: int, n: int, rng: torch.Generator) -> Tensor:
-        queries = _symbols(2, count, n + 3, rng)
-        queries[:, 2] = self.symbols.index("*")
-        return queries
-
-    def _training_queries(self, count: int, n: int, rng: torch.Generator, stage: dict[str, int]) -> list[Tensor]:
-        queries, short = self.draw(count, n, rng), _symbols(2, 1, count, rng)[0].bool()
-        return [group for group in (queries[short, 1:], queries[~short]) if len(group)]
-
-    def solve(self, queries: Tensor) -> tuple[Tensor, int]:
-        m = int((queries[0] == self.symbols.index("*")).nonzero())
-        first, second = queries[:, :m].flip(-1), queries[:, m + 1 :].flip(-1)
-        shifted = [F.pad(first[:, [place]] * second, (place, m - place)) for place in range(m)]
-        return _carried(torch.stack(shifted).sum(dim=0)), m * second.shape[1]
-
-    def size(self, queries: Tensor) -> Tensor:
-        return super().size(queries) - 1 - (queries == self.symbols.index("*")).int().argmax(dim=-1)
-
-    def fits(self, text: str) -> bool:
-        return bool(re.fullmatch(r"[01]{1,2}\*[01]+", text))
-
-
 class UniqueSetTask(LengthTask):
     """The first occurrences among n of 50 symbols, in order, in n loops: cacb -> cab.
 
@@ -144,7 +74,10 @@ class UniqueSetTask(LengthTask):
         return [shuffled.gather(-1, _symbols(stage["symbols"], count, n, rng))]
 
     def solve(self, queries: Tensor) -> tuple[Tensor, int]:
-        repeated = (queries.unsqueeze(-1) == queries.unsqueeze(-2)).tril(-1).any(dim=-1)
+        indices = torch.arange(queries.shape[1], device=queries.device).expand_as(queries)
+        firsts = queries.new_zeros(len(queries), len(self.symbols))
+        firsts.scatter_reduce_(1, queries, indices, "amin", include_self=False)
+        repeated = firsts.gather(1, queries) < indices
         return queries.masked_fill(repeated, self.end).gather(-1, repeated.argsort(stable=True)), queries.shape[1]
 
 

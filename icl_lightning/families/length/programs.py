@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from icl_lightning import Batch, TaskSolver, UsageError
+from icl_lightning import Batch, TaskSolver, UsageError, check_range
 from icl_lightning.families.length.rasp import attend, count, seen, shift
 from icl_lightning.families.length.task import LengthTask
 
 State = tuple[Tensor, ...]
+_MAX_LENGTH = 1000  # Each of n loops compares all pairs of positions.
 
 
 class RaspProgram(TaskSolver[LengthTask]):
@@ -40,6 +41,7 @@ class RaspProgram(TaskSolver[LengthTask]):
     def fit(self, task: Any) -> Self:
         if getattr(task, "format", None) != "full_output" or task.pauses:
             raise UsageError(f"{type(self).__name__} needs a length task in the full_output format, with no pauses.")
+        check_range(f"For {type(self).__name__}, a test length", task.test_lengths[0], 1, _MAX_LENGTH)
         return super().fit(task)
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -81,6 +83,13 @@ class CopyProgram(RaspProgram):
 
 class AdditionProgram(RaspProgram):
     """Half adders on all places at once. The sum moves right by one, so a carry that stays has moved up a place."""
+
+    def fit(self, task: Any) -> Self:
+        if getattr(task, "base", 2) != 2 or getattr(task, "order", "high_first") != "high_first":
+            raise UsageError("AdditionProgram needs base=2 and order=high_first.")
+        if getattr(task, "unequal", False):
+            raise UsageError("AdditionProgram needs operands of one length. Set unequal to false.")
+        return super().fit(task)
 
     def pre(self, tokens: Tensor) -> State:
         past_plus, ended = seen(tokens == self.token("+")), seen(tokens == self.token(">"))

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from icl_lightning import Batch, QueryTask, Score, Spec, TaskSolver, UsageError, check_range
 
-MAX_LENGTH = 1000
+MAX_LENGTH = 10_000
 _MARKS = "#>_~"  # After the task's own symbols: the end, the answer's start, padding, and a pause.
 
 Format = Literal["full_output", "next_token", "chain", "staged"]
@@ -113,6 +113,10 @@ class LengthTask(QueryTask):
     def size(self, queries: Tensor) -> Tensor:
         """n (example,), from queries (example, position) that are filled up with `self.padding`."""
         return (queries != self.padding).sum(dim=-1)
+
+    def as_query(self, text: str) -> str:
+        """Typed text in the task's own form, if people write it in another."""
+        return text
 
     def fits(self, text: str) -> bool:
         """Whether typed text, made of the task's symbols, is a query."""
@@ -211,7 +215,7 @@ class LengthTask(QueryTask):
 
     def encode(self, text: str) -> Batch:
         """A batch of one typed query. Spaces, and a `>` at the end, are ignored."""
-        query = re.sub(r"\s+", "", text).removesuffix(">")
+        query = self.as_query(re.sub(r"\s+", "", text).removesuffix(">"))
         if not query or set(query) - set(self.symbols) or not self.fits(query):
             raise UsageError(f"'{text[:80]}' is not a query of {type(self).__name__}. Type one such as {self.example}")
         tokens = torch.tensor([[self.symbols.index(symbol) for symbol in query]])

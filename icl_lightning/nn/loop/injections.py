@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from icl_lightning.config.describe import Recorded
-from icl_lightning.errors import UsageError, check_range, suggest
+from icl_lightning.errors import UsageError, check_choice, check_range
 
 Backbone = Callable[[Tensor], Tensor]
 Start = Literal["zero", "learned", "random"]
@@ -35,8 +35,7 @@ class Injection(Recorded, nn.Module, ABC):
 
     def __init__(self, *, start: Start = "zero", noise: float = 0.0) -> None:
         super().__init__()
-        if start not in get_args(Start):
-            raise UsageError(f"Unknown start '{start}'. {suggest(start, get_args(Start))}")
+        check_choice("start", start, get_args(Start))
         check_range("noise", noise, 0)
         self.start, self.noise = start, noise
         self.caches = not noise and start != "random"  # Each pass draws anew, for the earlier tokens too.

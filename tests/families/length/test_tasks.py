@@ -102,8 +102,10 @@ def test_training_lengths_follow_the_curriculum_and_multiplication_has_both_widt
     [
         (icl.ParityTask, "102"),
         (icl.CopyTask, ""),
-        (icl.AdditionTask, "1+11"),
-        (icl.MultiplicationTask, "111*1"),
+        (icl.AdditionTask, "1+1+1"),
+        (icl.AdditionTask, "11+"),
+        (icl.AdditionTask, "12+1"),
+        (icl.MultiplicationTask, "*11"),
         (icl.RecallTask, "a1b2c"),
         (icl.RecallTask, "a1a2a"),
     ],
