@@ -190,7 +190,8 @@ class MatrixProduct(FunctionBlock):
         # Far out of range, four heads' result returns to 0. That of two keeps growing, so the range is checked on it.
         rough, rough_stencil = area.field(area.size), _STENCILS[min(self.heads, 2)]
         into_rough = into @ area.out.T @ rough
-        into = gain * torch.cat([stencil[each] * into + rough_stencil.get(each, 0) * into_rough for each in stencil])
+        by_head = [weight * into + rough_stencil.get(multiple, 0) * into_rough for multiple, weight in stencil.items()]
+        into = gain * torch.cat(by_head)
         area.layer(0).attend(query=query, key=key, sink=self.sink * area.one, value=value, into=into)
         if self.heads == 1:
             area.layer(0).relu(area.one, into=-(area.out + rough) / self.scale)

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from itertools import chain
 from typing import cast
 
 import lightning
@@ -34,7 +35,7 @@ class Circuit(lightning.LightningModule):
                 self.columns[group], first = slice(first, first + count), first + count
         self.columns[MEMORY] = slice(first, None)
         self.depths: dict[str, int] = {}
-        for group, matrix in (each for layer in self.layers for each in layer.matrices):
+        for group, matrix in chain.from_iterable(layer.matrices for layer in self.layers):
             self.depths[group] = max(self.depths.get(group, 0), matrix.end)
         self.to(dtype)
         self._least_dtype, self._persistent, self._as_wired = dtype, wiring.persistent, self._last_layer_checksums()
@@ -56,7 +57,7 @@ class Circuit(lightning.LightningModule):
         return state
 
     def _last_layer_checksums(self) -> list[int]:
-        return [zlib.crc32(each.double().numpy(force=True).tobytes()) for each in self.layers[-1].buffers()]
+        return [zlib.crc32(weight.double().numpy(force=True).tobytes()) for weight in self.layers[-1].buffers()]
 
     def check_precision(self) -> None:
         backend = torch.backends.cuda if self.device.type == "cuda" else torch.backends.mkldnn

@@ -44,7 +44,7 @@ def compute(
     options: dict[str, Any] = {"inputs": [input], "outputs": [output], "max_steps": max_steps}
     if on_step is None:
         return machine.run([loaded], **options, progress=progress)[0]
-    for before, after in pairwise(each[0] for each in machine.trace([loaded], **options)):
+    for before, after in pairwise(snapshots[0] for snapshots in machine.trace([loaded], **options)):
         if after.steps > before.steps:
             on_step(before, after)
         if progress is not None:

@@ -72,7 +72,7 @@ def _wire(size: int, blocks: Mapping[str, FunctionBlock], temperature: float) ->
 
     # A lane that an operand does not have reads the sink, which pads the operand with zeros.
     into = [torch.cat([mem_a, found, 0 * has]), torch.cat([mem_b, found, 0 * has]), torch.cat([mem_c, found, has])]
-    read("read", [query(2 * each - one) for each in (a, b, c)], torch.cat([value, pointer, one, live]), into)
+    read("read", [query(2 * address - one) for address in (a, b, c)], torch.cat([value, pointer, one, live]), into)
     wiring.site("read").relu(2.5 * one - found - BIG * others(lane)[:1], into=no_cell)
     wiring.site("read").relu(one - 2 * has, into=unused)
 
@@ -156,10 +156,12 @@ class _Linked(Loaded):
         memory = state[machine.columns[MEMORY]][: self.columns]
         places = [(address, lane) for address in layout.code for lane in range(3)]
         code, functions = memory[: len(places)], [*machine.blocks, NOTHING]
-        fields = [(pointer, each.flag, each.target) for each in layout.code.values() for pointer in each.pointers]
+        fields = [
+            (pointer, linked.flag, linked.target) for linked in layout.code.values() for pointer in linked.pointers
+        ]
         for name, numbers in zip(("pointer", "flag", "target"), torch.tensor(fields).T, strict=True):
             code[:, rows[name]] = to_bits(numbers, _ADDRESS_BITS) > 0
-        chosen = [functions.index(each.function) for each in layout.code.values()]
+        chosen = [functions.index(linked.function) for linked in layout.code.values()]
         code[::3, rows["function"]] = torch.eye(len(functions))[chosen]
 
         cells = memory.numpy()
@@ -179,7 +181,9 @@ class _Linked(Loaded):
 
     def memory(self, state: Tensor) -> dict[str, Any]:
         variables = self.layout.variables.items()
-        return {name: each.plain(self._values(name, state)) for name, each in variables if re.fullmatch(NAME, name)}
+        return {
+            name: variable.plain(self._values(name, state)) for name, variable in variables if re.fullmatch(NAME, name)
+        }
 
     def results(self, state: Tensor) -> dict[str, Any]:
         return {name: self.layout.variables[name].plain(self._values(name, state)) for name in self.program.shown}
@@ -213,7 +217,7 @@ class _Linked(Loaded):
         return f"{said}: {f'{name}[{index}]' if variable.is_list else name} = {numbers}"
 
     def label_columns(self, visited: set[int]) -> list[tuple[str, bool]]:
-        lines = {pc: f"line {each.line}" for pc, each in enumerate(self.program.instructions)}
+        lines = {pc: f"line {instruction.line}" for pc, instruction in enumerate(self.program.instructions)}
         labels = [(label, True) for pc in self.layout.code for label in (lines.get(pc, ""), "", "")]
         for name, span in self.layout.spans.items():
             labels += [("" if name == NOTHING else name, False)] + [("", False)] * (span.stop - span.start - 1)

@@ -78,7 +78,7 @@ class FleqProgram(NamedTuple):
     shown: dict[str, int]
 
     def default_size(self) -> int:
-        return max([MIN_SIZE, *(max(each.values.shape[1:]) for each in self.variables.values())])
+        return max([MIN_SIZE, *(max(variable.values.shape[1:]) for variable in self.variables.values())])
 
 
 def parse(name: str, text: str, data: Mapping[str, Any]) -> FleqProgram:
@@ -144,7 +144,8 @@ def _instruction(line: int, code: str) -> Instruction:
         addresses = [address for word in words if (address := _ADDRESS.fullmatch(word))]
         if len(addresses) < len(words) or len({address[1] for address in addresses}) != 1:
             raise UsageError("advance takes addresses of one instruction, such as: advance next.a next.c")
-        return instruction._replace(moves=addresses[0][1], advances="".join(each[2].lower() for each in addresses))
+        operands = "".join(address[2].lower() for address in addresses)
+        return instruction._replace(moves=addresses[0][1], advances=operands)
     raise UsageError(
         f"{brief(code)} is not a statement. Write one such as 'vector v = 1 2', 'c = add a b' or 'if c <= 0 goto end'."
     )

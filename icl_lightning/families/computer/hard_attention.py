@@ -92,41 +92,41 @@ class Stages:
         layers, width, fields = circuit.layers, circuit.width, circuit.rows
 
         def whole(*matrices: Matrix, rows: int = width) -> np.ndarray:
-            matrix = np.concatenate([each.whole(width).numpy(force=True) for each in matrices])
+            matrix = np.concatenate([part.whole(width).numpy(force=True) for part in matrices])
             if matrix[:, rows:].any() or not np.isfinite(matrix).all():
                 raise NotHard
             return matrix[:, :rows]
 
-        heads = [[(each.group, each.source) for each in layer.attention] for layer in layers if layer.attention]
-        if heads != [[(SCRATCHPAD, MEMORY)]] * (len(heads) - 1) + [[(MEMORY, SCRATCHPAD)]]:
+        routes = [[(heads.group, heads.source) for heads in layer.attention] for layer in layers if layer.attention]
+        if routes != [[(SCRATCHPAD, MEMORY)]] * (len(routes) - 1) + [[(MEMORY, SCRATCHPAD)]]:
             raise NotHard
         self.width, self.scratchpad, self.memory = width, list[Stage](), list[Stage]()
         self.pauses = [fields["pc"].stop - 1, fields["printed"].start]  # A halt is the sign bit of `pc`.
         self.fault = fields["fault"].start
         self.steps = 0  # Taken with these weights, by all programs.
         for layer in layers:
-            for each in layer.attention:
-                if each.group == SCRATCHPAD:
-                    output = rearrange(whole(each.output), "(head f) row -> head f row", head=each.heads)
-                    output = einsum(whole(each.value, rows=stored), output, "f cell, head f row -> head cell row")
-                    stage = Stage(READ, whole(each.query), output.reshape(-1, width), whole(each.key, rows=stored))
-                elif each.heads == 1:
-                    features = np.insert(whole(each.key, each.value), len(each.key.weight), 0, axis=0)
-                    stage = Stage(WRITE, features, whole(each.output, rows=stored), whole(each.query, rows=stored))
+            for part in layer.attention:
+                if part.group == SCRATCHPAD:
+                    output = rearrange(whole(part.output), "(head f) row -> head f row", head=part.heads)
+                    output = einsum(whole(part.value, rows=stored), output, "f cell, head f row -> head cell row")
+                    stage = Stage(READ, whole(part.query), output.reshape(-1, width), whole(part.key, rows=stored))
+                elif part.heads == 1:
+                    features = np.insert(whole(part.key, part.value), len(part.key.weight), 0, axis=0)
+                    stage = Stage(WRITE, features, whole(part.output, rows=stored), whole(part.query, rows=stored))
                 else:
                     raise NotHard
                 self.scratchpad.append(stage)
             for group, rows, stages in ((SCRATCHPAD, width, self.scratchpad), (MEMORY, stored, self.memory)):
-                if units := [each for each in layer.relus if each.group == group]:
-                    hidden = whole(*(each.hidden for each in units), rows=rows)
-                    output = whole(*(each.output for each in units), rows=rows)
+                if units := [relus for relus in layer.relus if relus.group == group]:
+                    hidden = whole(*(relus.hidden for relus in units), rows=rows)
+                    output = whole(*(relus.output for relus in units), rows=rows)
                     if layer is layers[-1]:  # What it adds to the other rows is not kept.
                         output = output[:, :stored]
                     stages.append(Stage(RELUS, hidden[output.any(axis=1)], output[output.any(axis=1)]))
 
-        (write,) = (each for each in self.scratchpad if each.kind == WRITE)
+        (write,) = (stage for stage in self.scratchpad if stage.kind == WRITE)
         self.written = np.flatnonzero(write.output.any(axis=0))
-        if any(each.keys is not None and each.keys[:, self.written].any() for each in self.scratchpad):
+        if any(stage.keys is not None and stage.keys[:, self.written].any() for stage in self.scratchpad):
             raise NotHard
 
     def settled(self, columns: np.ndarray) -> bool:
@@ -177,8 +177,8 @@ class HardAttention:
             raise NotHard
         self.stages, self.scratchpad, self.memory = stages, scratchpad, memory
         self.indexed = [
-            (each, None if each.keys is None else SignIndex(memory.dot(each.keys.T), each.kind == WRITE))
-            for each in stages.scratchpad
+            (stage, None if stage.keys is None else SignIndex(memory.dot(stage.keys.T), stage.kind == WRITE))
+            for stage in stages.scratchpad
         ]
         self._advance: Callable[[int], int] | None = None
 
@@ -225,10 +225,12 @@ def _in_c(hard: HardAttention) -> Callable[[int], int] | None:
     if advance is None:
         return None
     stages = hard.stages
-    longest = max(max(*each.input.shape, len(each.output)) for each in (*stages.scratchpad, *stages.memory))
-    lists = [_stage(*each) for each in hard.indexed], [_stage(each, None) for each in stages.memory]
+    longest = max(max(*stage.input.shape, len(stage.output)) for stage in (*stages.scratchpad, *stages.memory))
+    on_scratchpad = [_stage(stage, index) for stage, index in hard.indexed]
+    on_memory = [_stage(stage, None) for stage in stages.memory]
+    lists = on_scratchpad, on_memory, stages.written.tolist(), stages.pauses
     sizes = len(hard.scratchpad), stages.width, longest + _TILE
-    counted = (_Struct(len(each), _Struct(*each)) for each in (*lists, stages.written.tolist(), stages.pauses))
+    counted = (_Struct(len(items), _Struct(*items)) for items in lists)
     machine = _Struct(hard.scratchpad, hard.memory, *sizes, _PORT, stages.fault, *counted)
     return lambda limit: advance(machine.address, limit)
 
@@ -256,8 +258,10 @@ class _Struct:
     """A C struct of integers and pointers, which keeps alive the arrays and structs that it points to."""
 
     def __init__(self, *members: "int | np.ndarray | _Struct") -> None:
-        self.members = [np.ascontiguousarray(each) if isinstance(each, np.ndarray) else each for each in members]
-        self.words = np.array([_word(each) for each in self.members], dtype=np.uintp)
+        self.members = [
+            np.ascontiguousarray(member) if isinstance(member, np.ndarray) else member for member in members
+        ]
+        self.words = np.array([_word(member) for member in self.members], dtype=np.uintp)
         self.address: int = self.words.ctypes.data
 
 

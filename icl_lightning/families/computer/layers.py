@@ -30,7 +30,7 @@ class Heads(NamedTuple):
 
     def __call__(self, state: Tensor) -> Tensor:
         queries, keys, values = (
-            einsum(state, each, "p column row, head f row -> p head column f") for each in self[:3]
+            einsum(state, weight, "p column row, head f row -> p head column f") for weight in self[:3]
         )
         mixed = (queries @ keys.mT).softmax(dim=-1) @ values
         return einsum(mixed, self.output, "p head column f, head f row -> p column row")
@@ -88,16 +88,16 @@ class Attention(nn.Module):
     def dense(self, marks: Mapping[str, Tensor]) -> Heads:
         width = marks[SINK].shape[1]
         query, output = (
-            rearrange(each.whole(width), "(head f) row -> head f row", head=self.heads)
-            for each in (self.query, self.output)
+            rearrange(matrix.whole(width), "(head f) row -> head f row", head=self.heads)
+            for matrix in (self.query, self.output)
         )
         # Other groups' queries go to the sink, and no query goes to other groups' keys.
         gates = torch.cat([_outside(marks, self.group), marks[self.group]])
         silence = _SILENCE * torch.cat([marks[SINK], -_outside(marks, self.source, SINK)])
         # The sink's mark serves these gates alone, so the sink has no key or value of its own.
-        key, value = (each.whole(width) * (1 - marks[SINK]) for each in (self.key, self.value))
+        key, value = (matrix.whole(width) * (1 - marks[SINK]) for matrix in (self.key, self.value))
         key = torch.cat([key, marks[SINK], silence])
-        gates, key, value = (repeat(each, "f row -> head f row", head=self.heads) for each in (gates, key, value))
+        gates, key, value = (repeat(weight, "f row -> head f row", head=self.heads) for weight in (gates, key, value))
         return Heads(torch.cat([query, gates], dim=1), key, value, output)
 
 
@@ -121,14 +121,14 @@ class Layer(nn.Module):
         super().__init__()
         self.name, self.attention, self.relus = name, attention, relus
         self.parts = nn.ModuleList([*attention, *relus])
-        self.matrices = [each for part in attention for each in part.matrices]
-        self.matrices += [each for part in relus for each in part.matrices]
+        self.matrices = [matrix for part in attention for matrix in part.matrices]
+        self.matrices += [matrix for part in relus for matrix in part.matrices]
 
     def dense(self, marks: Mapping[str, Tensor]) -> DenseLayer:
         """The plain weights. `marks` holds, for each group, the row (1, row) that is 1 in its columns."""
         none = marks[SINK][:0]
-        hidden, output = zip((none, none), *(each.dense(marks) for each in self.relus), strict=True)
-        return DenseLayer([each.dense(marks) for each in self.attention], torch.cat(hidden), torch.cat(output))
+        hidden, output = zip((none, none), *(units.dense(marks) for units in self.relus), strict=True)
+        return DenseLayer([heads.dense(marks) for heads in self.attention], torch.cat(hidden), torch.cat(output))
 
 
 def _outside(marks: Mapping[str, Tensor], *groups: str) -> Tensor:

@@ -48,7 +48,7 @@ class Layout:
         self._place(NOTHING, Variable("scalar", np.zeros((1, 1, 1))))
 
         # Lines that move pointers come last, as they need the addresses in the lines that they change.
-        for pc, instruction in sorted(enumerate(program.instructions), key=lambda each: bool(each[1].moves)):
+        for pc, instruction in sorted(enumerate(program.instructions), key=lambda numbered: bool(numbered[1].moves)):
             with blaming(f"{program.name}, line {instruction.line}"):
                 self.code[pc] = self._link(instruction)
         self.code = dict(sorted(self.code.items()))

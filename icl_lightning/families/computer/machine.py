@@ -54,8 +54,8 @@ class Machine(Circuit, ABC):
         processes = self._start(programs, inputs, outputs, max_steps)
         for _ in execute(self, processes, halting, _STEPS_AT_ONCE, self._watched()):
             if progress is not None:
-                progress(sum(each.steps for each in processes))
-        return [each.snapshot() for each in processes]
+                progress(sum(process.steps for process in processes))
+        return [process.snapshot() for process in processes]
 
     def predict_step(self, batch: Sequence[Any]) -> list[Snapshot]:
         return self.run(batch)
@@ -72,7 +72,7 @@ class Machine(Circuit, ABC):
     ) -> Iterator[dict[int, Snapshot]]:
         """As `run`, but yield at the start and after every step: the programs that took it, by their index."""
         for moved in execute(self, self._start(programs, inputs, outputs, max_steps), halting, 1, self._watched()):
-            yield {index: each.snapshot() for index, each in moved.items()}
+            yield {index: process.snapshot() for index, process in moved.items()}
 
     def _start(self, programs: Sequence[Any], inputs: Any, outputs: Any, max_steps: int) -> list[Process]:
         check_range("max_steps", max_steps, 1, MAX_STEPS)
@@ -81,11 +81,11 @@ class Machine(Circuit, ABC):
         streams = _one_each("inputs", inputs, b"", len(programs)), _one_each("outputs", outputs, None, len(programs))
         self.check_precision()
         loaded = [self._load(program) for program in programs]
-        blank, processes = self.blank_state(max((each.columns for each in loaded), default=0)), []
-        for each, source, sink in zip(loaded, *streams, strict=True):
-            each.fill(state := blank.clone())
+        blank, processes = self.blank_state(max((program.columns for program in loaded), default=0)), []
+        for program, source, sink in zip(loaded, *streams, strict=True):
+            program.fill(state := blank.clone())
             source = io.BytesIO(source) if isinstance(source, bytes) else source
-            processes.append(Process(each, state.to(self.device), source, sink, max_steps))
+            processes.append(Process(program, state.to(self.device), source, sink, max_steps))
         return processes
 
     def register_forward_hook(self, *arguments: Any, **options: Any) -> RemovableHandle:

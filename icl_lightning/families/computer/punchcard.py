@@ -45,7 +45,7 @@ def draw_step(machine: Circuit, before: Tensor, labels: list[tuple[str, bool]], 
     attended = (torch.stack([*attention.values()]).amax(dim=0) > 0.5).nonzero().flatten().tolist()
     shown = sorted({*range(min(len(labels), _MAX_COLUMNS)), *attended})
     names, is_code = zip(*(labels[column] if column < len(labels) else ("...", False) for column in shown), strict=True)
-    kinds = ["scratchpad"] * len(scratchpad) + ["instructions" if each else "memory" for each in is_code]
+    kinds = ["scratchpad"] * len(scratchpad) + ["instructions" if holds_code else "memory" for holds_code in is_code]
 
     # The rows that memory uses make the card. The scratchpad's other rows are drawn beside it, one field to a line.
     fields = {name: rows for name, rows in machine.rows.items() if name not in _MARKS}
@@ -62,7 +62,7 @@ def draw_step(machine: Circuit, before: Tensor, labels: list[tuple[str, bool]], 
     _draw_fields(panels["fields"], beside)
     _draw_kinds(panels["kinds"], kinds)
     _draw_card(panels["card"], {name: columns[:, rows].T for name, rows in on_card.items()})
-    weights = {name: torch.nn.functional.pad(each[shown], (len(scratchpad), 0)) for name, each in attention.items()}
+    weights = {name: torch.nn.functional.pad(weight[shown], (len(scratchpad), 0)) for name, weight in attention.items()}
     _draw_attention(panels["attention"], weights, [""] * len(scratchpad) + [*names])
     figure.suptitle(title, fontsize=10, parse_math=False)
     keys = _KINDS | {"+1 or more": _BITS(1.0), "0": _BITS(0.5), "\N{MINUS SIGN}1 or less": _BITS(0.0)}

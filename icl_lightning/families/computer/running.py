@@ -182,7 +182,7 @@ def execute(
     if halting is not None:
         rule = _Rule(halting, processes)
     elif on_cpu and not watched and not circuit.dense:
-        for process, hard in zip(processes, look_ups(circuit, [each.state for each in processes]), strict=True):
+        for process, hard in zip(processes, look_ups(circuit, [process.state for process in processes]), strict=True):
             process.hard = hard
     yield running
 
@@ -196,7 +196,7 @@ def execute(
                 process.accept(state)
         yield running
         stopped = rule.stops(loop, list(running), before, after) if halting is not None else []
-        running = {index: each for index, each in running.items() if each.goes_on and index not in stopped}
+        running = {index: process for index, process in running.items() if process.goes_on and index not in stopped}
         if not running:
             return
 
@@ -205,8 +205,9 @@ class _Rule:
     """A trained model's halting rule, to which all of a program's state is its input, output and answer."""
 
     def __init__(self, rule: HaltingRule, processes: list[Process]) -> None:
-        self.rule, self.start = rule, torch.stack([each.state for each in processes])
-        lengths = torch.tensor([each.loaded.machine.columns[MEMORY].start + each.loaded.columns for each in processes])
+        self.rule, self.start = rule, torch.stack([process.state for process in processes])
+        programs = [process.loaded for process in processes]
+        lengths = torch.tensor([program.machine.columns[MEMORY].start + program.columns for program in programs])
         self.present = (torch.arange(self.start.shape[1]) < lengths.unsqueeze(1)).to(self.start.device)
         self.caps = rule.max_loops(self.present.sum(dim=1), None)
 

@@ -45,7 +45,9 @@ class WiredSGD(PrefixSolver):
         settings = {"rate": 1 / (dims + 2) if self.rate is None else self.rate, "epochs": self.epochs}
         answers = []
         for some in torch.arange(prompts).split(_PROMPTS_AT_ONCE):
-            programs = [load_program("sgd", settings | {name: each[i] for name, each in data.items()}) for i in some]
+            programs = [
+                load_program("sgd", settings | {name: values[i] for name, values in data.items()}) for i in some
+            ]
             for end in machine.run(programs, max_steps=MAX_STEPS):
                 if end.error:
                     raise UsageError(f"WiredSGD diverged, or its data are too large. Try a lower rate. {end.error}")

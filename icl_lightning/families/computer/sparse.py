@@ -33,7 +33,8 @@ class Sparse:
         self._array: Any = Tensor.numpy if numpy else torch.as_tensor
         parts: list[Any] = [part for layer in layers for part in (*layer.attention, *layer.relus)]
         self._matrices = {
-            part: [(group, each.rows, self._array(each.weight)) for group, each in part.matrices] for part in parts
+            part: [(group, matrix.rows, self._array(matrix.weight)) for group, matrix in part.matrices]
+            for part in parts
         }
         self._latest: dict[Attention, tuple[list[bytes], Array]] | None = {} if numpy else None
 
@@ -48,8 +49,8 @@ class Sparse:
 
         for layer in self.layers:
             # Every head sees the state from before the layer, and every unit the state after the heads.
-            self._write({each: self._heads(each, groups, programs) for each in layer.attention}, groups)
-            self._write({each: self._read(each, groups)[0].clip(min=0) for each in layer.relus}, groups)
+            self._write({heads: self._heads(heads, groups, programs) for heads in layer.attention}, groups)
+            self._write({units: self._read(units, groups)[0].clip(min=0) for units in layer.relus}, groups)
 
         after = state.clone()
         for name, group in groups.items():
@@ -61,9 +62,9 @@ class Sparse:
         return [weight @ groups[group][rows] for group, rows, weight in self._matrices[part][:-1]]
 
     def _write(self, features: dict[Any, Array], groups: dict[str, Array]) -> None:
-        for part, each in features.items():
+        for part, found in features.items():
             group, rows, weight = self._matrices[part][-1]
-            groups[group][rows] += weight.T @ each
+            groups[group][rows] += weight.T @ found
 
     def _heads(self, heads: Attention, groups: dict[str, Array], programs: int) -> Array:
         if self._latest is None:

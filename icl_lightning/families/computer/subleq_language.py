@@ -117,8 +117,9 @@ def assemble(name: str, text: str, data: Mapping[str, Any], esolang: bool = Fals
         raise UsageError(f"{name} has {end} words, but a program has 1 to {MAX_CELLS}.")
 
     words: list[int] = []
-    origins = [origin for segment in segments for _, origin in segment.words]
-    for word, origin in (each for segment in segments for each in segment.words):
+    written = [pair for segment in segments for pair in segment.words]
+    origins = [origin for _, origin in written]
+    for word, origin in written:
         with blaming(f"{name}, {origin}"):
             words.append(words[-1] if word is None else _evaluate(word, cells, len(words) + (not esolang)))
     for label, origin in shown.items():
@@ -206,15 +207,15 @@ def _operands(tokens: list[str]) -> list[str]:
 def _is_undotted_data(tokens: list[str], expects_code: bool) -> bool:
     """Strings, or more words than an instruction has. A few numbers, as in `a:0 -1`, could be either."""
     operands = _operands(tokens)
-    if len(operands) > 3 or any(each.startswith('"') for each in operands):
+    if len(operands) > 3 or any(operand.startswith('"') for operand in operands):
         return True
-    return not expects_code and bool(operands) and all(re.match(r"\(?[-+]?[0-9']", each) for each in operands)
+    return not expects_code and bool(operands) and all(re.match(r"\(?[-+]?[0-9']", operand) for operand in operands)
 
 
 def _warn_if_esolang(name: str, text: str) -> None:
     """Instructions are three words apart, so here a jump to `?+1`, `?+4` or `?-2` lands inside one."""
     for origin, tokens in _statements(text) if "?" in text else ():
-        operands = [each for each in _operands(tokens) if each.lower() != "subleq"]
+        operands = [operand for operand in _operands(tokens) if operand.lower() != "subleq"]
         if len(operands) == 3 and operands[0] != ".":
             offset = re.fullmatch(r"\(?\?([-+][0-9]{1,9})\)?", plain_minus(operands[2]))
             if offset and int(offset[1]) % 3 == 1:
