@@ -12,13 +12,18 @@ from typing import Any
 
 import icl_lightning
 from icl_lightning.config.describe import class_path
+from icl_lightning.config.hints import Kinds
 from icl_lightning.errors import UsageError, is_users_file, root_cause, suggest
 
 Allow = Sequence[str | type] | str | type
 """Modules that a recipe may import, by name, and classes that it may use."""
 
 _LIGHTNING = [
-    *(f"lightning.pytorch.{name}" for name in ("callbacks", "loggers", "profilers", "strategies", "accelerators")),
+    "lightning.pytorch.callbacks",
+    "lightning.pytorch.loggers",
+    "lightning.pytorch.profilers",
+    "lightning.pytorch.strategies",
+    "lightning.pytorch.accelerators",
     "lightning.pytorch.plugins.precision",
     "lightning.pytorch.plugins.environments",
     "lightning.fabric.plugins.environments",
@@ -30,54 +35,56 @@ class Imports:
     """The user's modules and classes that a recipe may name. Making one imports the modules.
 
     An installed module wins over a file in `folders`, and no folder joins `sys.path`, so that a stranger's file
-    cannot pose as another.
+    cannot pose as another. `classes` are allowed beside those in `allow`.
     """
 
-    def __init__(self, allow: Allow = (), folders: Sequence[Path] = ()) -> None:
-        allow = [allow] if isinstance(allow, str | type) else allow
-        self.names = [str(each) for each in allow if not isinstance(each, type)]
-        self.classes = {class_path(each): each for each in allow if isinstance(each, type)}
+    def __init__(self, allow: Allow = (), folders: Sequence[Path] = (), classes: Iterable[type] = ()) -> None:
+        entries = [*classes, *([allow] if isinstance(allow, str | type) else allow)]
+        self.names = [str(entry) for entry in entries if not isinstance(entry, type)]
+        self.classes = {class_path(entry): entry for entry in entries if isinstance(entry, type)}
         self.files: dict[str, Path] = {}
         self.modules: dict[str, ModuleType] = {}
         for name in self.names:
-            if not all(part.isidentifier() for part in name.split(".")):
+            if not _is_import_path(name):
                 raise UsageError(f"--allow takes a module's name, such as my_task, but got '{name}'.")
             top = name.partition(".")[0]
-            installed = top not in _loaded_from_files and (top in sys.modules or find_spec(top))
-            file = next((path for folder in (*folders, Path()) if (path := folder / f"{name}.py").is_file()), None)
-            if not installed and file is None:
+            is_installed = top not in _loaded_from_files and (top in sys.modules or find_spec(top))
+            files = [file for folder in (*folders, Path()) if (file := folder / f"{name}.py").is_file()]
+            if not (is_installed or files):
                 raise UsageError(
                     f"The module '{name}' is not installed, and there is no {name}.py here or by the recipe."
                 )
             try:
-                if installed or file is None:
+                if is_installed:
                     import_module(name)
                 else:
-                    self._import_file(name, file.resolve())
+                    self._import_file(name, files[0].resolve())
             except Exception as error:
                 raise UsageError(f"Importing '{name}' failed: {root_cause(error)}") from error
 
     def _import_file(self, name: str, file: Path) -> None:
-        spec = spec_from_file_location(name, file)
-        assert spec is not None
+        spec: Any = spec_from_file_location(name, file)
         module = self.modules[name] = sys.modules[name] = module_from_spec(spec)
         self.files[name] = file
         _loaded_from_files.add(name)
         # From the source, so that no cached bytecode beside it runs in place of what the user has read.
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
 
-    def find(self, path: str, bases: tuple[type, ...], key: str) -> Any:
+    def find(self, path: str, bases: Kinds, key: str) -> Any:
         """What an import path or a class's name alone stands for, under a `key` that takes one of `bases`."""
         sys.modules.update(self.modules)  # Another run may have loaded its own file of the same name since.
-        # A logger may write files or reach a service, so Lightning's classes go only where the Trainer takes them.
-        for_trainer = any(base.__module__.startswith("lightning.") for base in bases)
-        allowed = [*self.names, "torch.nn", *(_LIGHTNING if for_trainer else [])]
-        module, _, name = path.rpartition(".")
         if path in self.classes:
             return self.classes[path]
-        if _is_within(module, ["icl_lightning"]) and isinstance(getattr(icl_lightning, name, None), type):
-            return getattr(icl_lightning, name)
-        if module in ("", "icl_lightning") or not all(part.isidentifier() for part in path.split(".")):
+        allowed = [*self.names, "torch.nn"]
+        # A logger may write files or reach a service, so Lightning's classes go only where the Trainer takes them.
+        if any(base.__module__.startswith("lightning.") for base in bases):
+            allowed += _LIGHTNING
+        module, _, name = path.rpartition(".")
+        ours = getattr(icl_lightning, name, None)
+
+        if _is_within(module, ["icl_lightning"]) and isinstance(ours, type):
+            return ours
+        if module in ("", "icl_lightning") or not _is_import_path(path):
             return self._by_name(path.removeprefix("icl_lightning."), bases, allowed, key)
         if _is_within(module, allowed):
             try:
@@ -86,7 +93,7 @@ class Imports:
                 raise UsageError(f"{key}: {self._missing(module, name)}") from error
             # An allowed module also holds whatever it has imported from others.
             module = getattr(found, "__module__", None) or name
-            if _is_within(module, allowed) or found is getattr(icl_lightning, name, None):
+            if _is_within(module, allowed) or found is ours:
                 return found
         if module == "__main__":
             raise UsageError(
@@ -97,15 +104,18 @@ class Imports:
             f"If you trust it, add --allow {module} (in Python, allow=['{module}'])."
         )
 
-    def _by_name(self, name: str, bases: tuple[type, ...], allowed: Sequence[str], key: str) -> Any:
+    def _by_name(self, name: str, bases: Kinds, allowed: list[str], key: str) -> Any:
+        """Our own class comes first, then the user's, then a library's. One of ours may be of the wrong kind."""
         ours = getattr(icl_lightning, name, None)
-        seen = [ours, *self.classes.values(), *(each for one in allowed for each in vars(import_module(one)).values())]
-        fitting = [each for each in seen if isinstance(each, type) and issubclass(each, bases)]
+        candidates = [ours, *self.classes.values()]
+        for module in allowed:
+            candidates += vars(import_module(module)).values()
+        fitting = [cls for cls in candidates if isinstance(cls, type) and issubclass(cls, bases)]
         for cls in (*fitting, ours):
             if isinstance(cls, type) and cls.__name__ == name:
                 return self.find(class_path(cls), bases, key)
-        public = [each for each in dir(icl_lightning) if each[0].isupper()]
-        advice = suggest(name, [*public, *(each.__name__ for each in fitting)])
+        our_classes = [public for public in dir(icl_lightning) if public[0].isupper()]
+        advice = suggest(name, our_classes + [cls.__name__ for cls in fitting])
         if not advice.startswith("Did you mean"):  # There are too many to list.
             advice = "Name a class of icl_lightning, or your own as module.Class."
         raise UsageError(f"{key}: there is no class '{name}'. {advice}")
@@ -135,20 +145,31 @@ def users_files(names: Iterable[str], loaded: Mapping[str, Path]) -> dict[str, P
     for root in roots:  # The list grows as imports are found.
         for file in sorted(root.rglob("*.py")) if root.is_dir() else [root]:
             found[file.relative_to(root.parent).as_posix()] = file
-            lines = re.findall(r"(?m)^\s*(?:from (\w+)|import (.+))", file.read_text(errors="replace"))
-            imported = set(re.findall(r"(?:^|,)\s*(\w+)", ",".join(map("".join, lines)))) - seen
-            seen |= imported
-            roots += [other for name in imported for other in _roots(name, loaded) if is_users_file(other)]
+            for name in _imported_by(file) - seen:
+                seen.add(name)
+                roots += filter(is_users_file, _roots(name, loaded))
     return found
+
+
+def _imported_by(file: Path) -> set[str]:
+    """The top-level names in a file's `from a.b import c` and `import a.b, c` lines."""
+    lines = re.findall(r"(?m)^\s*(?:from (\w+)|import (.+))", file.read_text(errors="replace"))
+    modules = ",".join(map("".join, lines))
+    return set(re.findall(r"(?:^|,)\s*(\w+)", modules))
 
 
 def _roots(name: str, loaded: Mapping[str, Path]) -> list[Path]:
     """A module's file, or a package's folders."""
     if name in loaded:
         return [loaded[name]]
-    spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else find_spec(name)
-    paths = spec.submodule_search_locations or [spec.origin] * spec.has_location if spec else []
-    return [Path(path) for path in paths]
+    spec: Any = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else find_spec(name)
+    if spec is None:
+        return []
+    return list(map(Path, spec.submodule_search_locations or [spec.origin] * spec.has_location))
+
+
+def _is_import_path(text: str) -> bool:
+    return all(map(str.isidentifier, text.split(".")))
 
 
 def _is_within(module: str, packages: Sequence[str]) -> bool:

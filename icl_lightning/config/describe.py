@@ -5,6 +5,7 @@ That is how a checkpoint holds its model, and a recipe the objects that it was g
 
 import inspect
 import os
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any, Self
 
@@ -13,11 +14,11 @@ import torch
 from torch import nn
 
 import icl_lightning
+from icl_lightning.config.merge import Config, texts
+from icl_lightning.config.signatures import SCALARS, own_parameters, parameters_of, without_defaults
 
 UNRECORDED = "<Python object "
 """Starts the text that stands for a value with no plain form, such as a lambda or a tensor."""
-
-_SCALARS = (bool, int, float, str, type(None))
 
 
 class Recorded:
@@ -41,14 +42,18 @@ def class_path(cls: type) -> str:
 
 def describe(value: Any) -> Any:
     """The value as plain data."""
-    if type(value) in _SCALARS:
+    if type(value) in SCALARS:
         return value
-    if isinstance(value, np.generic | os.PathLike):
-        return value.item() if isinstance(value, np.generic) else os.fspath(value)
-    if type(value) in (list, tuple, range):
-        return (tuple if type(value) is tuple else list)(map(describe, value))
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if type(value) is tuple:
+        return tuple(map(describe, value))
+    if type(value) in (list, range):
+        return list(map(describe, value))
     if type(value) is dict and all(type(key) is str for key in value):
-        return {key: describe(each) for key, each in value.items()}
+        return {key: describe(item) for key, item in value.items()}
     if call := constructor_call(value):
         return {"class_path": class_path(call[0]), "init_args": describe(call[1])}
     return f"{UNRECORDED}{getattr(value, '__name__', type(value).__name__)}>"
@@ -58,47 +63,48 @@ def is_unrecorded(node: Any) -> bool:
     return isinstance(node, str) and node.startswith(UNRECORDED)
 
 
-def constructor_call(value: Any) -> tuple[type, dict[str, Any]] | None:
+def has_plain_form(value: Any) -> bool:
+    """Whether its description says all of it."""
+    return not any(map(is_unrecorded, texts(describe(value))))
+
+
+def constructor_call(value: Any) -> tuple[type, Config] | None:
     """The class and the keyword arguments that make the value again, if they can be known."""
-    if "_constructor_call" in getattr(value, "__dict__", ()):
-        cls, args, kwargs = vars(value)["_constructor_call"]
-        parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
-        names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
-        return (cls, {**dict(zip(names, args, strict=False)), **kwargs}) if len(args) <= len(names) else None
-    if is_dataclass(value) and not isinstance(value, type):
-        return type(value), {field.name: getattr(value, field.name) for field in fields(value) if field.init}
-    if not isinstance(value, nn.Module):
-        return None
-    # torch's layers keep their arguments as attributes of the same name. A second, empty instance checks the guess.
-    try:
-        arguments = _arguments_from_attributes(value)
-        with torch.device("meta"):
-            return (type(value), arguments) if _settings(type(value)(**arguments)) == _settings(value) else None
-    except Exception:
-        return None
+    if call := getattr(value, "__dict__", {}).get("_constructor_call"):
+        cls, args, kwargs = call
+        names = [slot.name for slot in own_parameters(cls) if slot.kind == slot.POSITIONAL_OR_KEYWORD]
+        return (cls, dict(zip(names, args, strict=False)) | kwargs) if len(args) <= len(names) else None
+    cls = type(value)
+    if is_dataclass(cls):
+        return cls, {field.name: getattr(value, field.name) for field in fields(cls) if field.init}
+    if isinstance(value, nn.Module):
+        # A second instance, which holds no weights, shows whether the guess is right.
+        with suppress(Exception), torch.device("meta"):
+            arguments = _guessed_arguments(cls, value)
+            if _outline(cls(**arguments)) == _outline(value):
+                return cls, arguments
+    return None
 
 
-def _arguments_from_attributes(value: Any) -> dict[str, Any]:
+def _guessed_arguments(cls: type, module: nn.Module) -> Config:
+    """torch's layers keep their arguments as attributes of the same names."""
     arguments = {}
-    for base in (base for base in type(value).__mro__ if "__init__" in vars(base)):
-        parameters = inspect.signature(vars(base)["__init__"]).parameters
-        for name, parameter in parameters.items():
-            if hasattr(value, name) and not (name == "mode" and isinstance(value, nn.RNNBase)):  # GRU passes its own.
-                found = getattr(value, name)
-                is_switch = isinstance(parameter.default, bool) and not isinstance(found, bool)  # As Linear's bias.
-                found = found is not None if is_switch else found
-                if type(found) not in _SCALARS or found != parameter.default:  # GRU refuses even proj_size=0.
-                    arguments[name] = found
-        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
-            break
-    return arguments
+    for name, parameter in parameters_of(cls).items():
+        if hasattr(module, name):
+            found = getattr(module, name)
+            is_switch = isinstance(parameter.default, bool) and not isinstance(found, bool)  # As Linear's bias is.
+            arguments[name] = found is not None if is_switch else found
+    return without_defaults(cls, arguments)
 
 
-def _settings(module: nn.Module) -> list[Any]:
-    """What two modules have in common if they were made with the same arguments."""
-    parts = [(type(m), {k: _summary(v) for k, v in vars(m).items() if k != "training"}) for m in module.modules()]
-    return [*parts, *(each.shape for each in module.state_dict().values())]
-
-
-def _summary(value: Any) -> Any:
-    return value if type(value) in _SCALARS or inspect.isfunction(value) else type(value)
+def _outline(module: nn.Module) -> list[Any]:
+    """What two modules have in common if they were made with the same arguments: attributes, and shapes of weights."""
+    outline: list[Any] = [weight.shape for weight in module.state_dict().values()]
+    for part in module.modules():
+        attributes = {
+            name: value if type(value) in SCALARS or inspect.isfunction(value) else type(value)
+            for name, value in vars(part).items()
+            if name != "training"
+        }
+        outline.append((type(part), attributes))
+    return outline

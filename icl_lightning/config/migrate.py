@@ -5,14 +5,14 @@ Format 1 is that of the releases 0.1 and 0.2, and format 2 that of 0.3.
 """
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from copy import deepcopy
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import icl_lightning
-from icl_lightning.config.merge import arguments_of, merge
+from icl_lightning.config.merge import Config, arguments_of, merge
 from icl_lightning.errors import UsageError
 
 FORMAT = 3
@@ -21,26 +21,33 @@ FORMAT = 3
 FORMER = "format-1/"
 """The shipped folder with the recipes that format 1 had and today's does not, or has with other evaluations."""
 
-Data = dict[str, Any]
+Source = Path | str
+"""What names a stored thing in errors."""
+
 _UNMIXED = {"cancel", "associate", "associate_paper"}
+_HALTING_DEFAULTS_OF_1 = {
+    "LearnedHalting": {"per": "example"},
+    "PonderHalting": {"per": "example"},
+    "ConvergenceHalting": {"per": "example", "watch": "all"},
+}
+_MASKS_OF_A_STATE = ("CausalMask", "FullMask", "PrefixMask")
 _MIXERS = {"DeltaRule": "delta", "GatedRecurrence": "recurrent", "LSTMRecurrence": "lstm"}
 
 
-def migrate_recipe(recipe: Data, source: Path | str = "The recipe") -> Data:
-    """A copy of a whole recipe. `source` names it in errors."""
+def migrate_recipe(recipe: Config, source: Source = "The recipe") -> Config:
+    """A copy of a whole recipe."""
     recipe = deepcopy(recipe)
     _apply([_recipe_1_to_2, _recipe_2_to_3], recipe, recipe.get("format", FORMAT), source)
     return {**recipe, "format": FORMAT}
 
 
-def migrate_record(record: Data, source: Path | str = "run.json") -> Data:
-    """A copy of the content of a `run.json`."""
-    record = deepcopy(record)
+def migrate_record(record: Config, source: Source) -> Config:
+    """The content of a `run.json`. The dictionary that is given changes too."""
     _apply([_record_1_to_2], record, record["format"], source)
     return {**record, "format": FORMAT}
 
 
-def migrate_checkpoint(checkpoint: Data, source: Path | str = "The checkpoint") -> None:
+def migrate_checkpoint(checkpoint: Config, source: Source = "The checkpoint") -> None:
     """Change a checkpoint in place, as Lightning's `on_load_checkpoint` must. A second call changes nothing."""
     ours = checkpoint.setdefault("icl", {})  # In format 1, only `icl fit` wrote this.
     _apply([_checkpoint_1_to_2, _checkpoint_2_to_3], checkpoint, ours.get("format", 1), source)
@@ -49,37 +56,38 @@ def migrate_checkpoint(checkpoint: Data, source: Path | str = "The checkpoint") 
         ours["recipe"] = migrate_recipe(ours["recipe"])
 
 
-def _apply(steps: list[Callable[[Data], None]], stored: Data, found: Any, source: Path | str) -> None:
-    if type(found) is not int or found < 1:
-        raise UsageError(f"{source}: format must be a whole number, such as {FORMAT}, but is {found!r}.")
-    if found > FORMAT:
-        raise UsageError(f"{source} has format {found!r}, but this release reads 1 to {FORMAT}. Upgrade icl-lightning.")
-    for step in steps[found - 1 :]:
+def _apply(steps: list[Callable[[Config], None]], stored: Config, version: Any, source: Source) -> None:
+    if type(version) is not int or version < 1:
+        raise UsageError(f"{source}: format must be a whole number, such as {FORMAT}, but is {version!r}.")
+    if version > FORMAT:
+        raise UsageError(f"{source} has format {version}, but this release reads 1 to {FORMAT}. Upgrade icl-lightning.")
+    for step in steps[version - 1 :]:
         step(stored)
 
 
-def _recipe_1_to_2(recipe: Data) -> None:
+def _recipe_1_to_2(recipe: Config) -> None:
     before = deepcopy(recipe)
     _training_task_1_to_2(recipe.get("data"))
     for key, step in (("data", _task_1_to_2), ("model", _model_1_to_2)):
         step(recipe.get(key))
         # Each evaluation gets whatever further changes give it the task and the model that it had.
-        for evaluation in map(arguments_of, arguments_of(recipe.get("evaluate")).values()):
+        for evaluation in _evaluations(recipe):
             changes = evaluation.get(key) or {}
-            step(meant := deepcopy(merge(before.get(key), changes)))
-            read = arguments_of(merge(recipe.get(key), changes))
-            if differences := {name: each for name, each in arguments_of(meant).items() if each != read.get(name)}:
-                for name in differences:
+            had = deepcopy(merge(before.get(key), changes))
+            step(had)
+            would_get = arguments_of(merge(recipe.get(key), changes))
+            if lacking := {name: value for name, value in arguments_of(had).items() if value != would_get.get(name)}:
+                for name in lacking:
                     arguments_of(changes).pop(name, None)
-                evaluation[key] = merge(changes, differences)
+                evaluation[key] = merge(changes, lacking)
 
 
-def _record_1_to_2(record: Data) -> None:
+def _record_1_to_2(record: Config) -> None:
     if record.pop("out_of_memory", False):
         record["status"] = "out of memory"
 
 
-def _checkpoint_1_to_2(checkpoint: Data) -> None:
+def _checkpoint_1_to_2(checkpoint: Config) -> None:
     ours = checkpoint["icl"]
     checkpoint.setdefault("icl_model", deepcopy(ours.get("recipe", {}).get("model")))  # 0.1 stored only the recipe.
     checkpoint.setdefault("training_seconds", None)
@@ -93,7 +101,7 @@ def _task_1_to_2(description: Any) -> None:
     name, task = _class_name(description), arguments_of(description)
     if name == "AlgebraTask" and task.get("table") is not None:
         _reset(task, structures=None)
-    functions = [task.get("functions"), *(arguments_of(task.get("functions")).get("classes") or [])]
+    functions = [task.get("functions"), *(_within(task, "functions").get("classes") or [])]
     if name == "FunctionTask" and "LinearClassifiers" in map(_class_name, functions):
         _reset(task, loss="squared_error")
 
@@ -119,77 +127,81 @@ def _model_1_to_2(description: Any) -> None:
         model["convolution"] = None  # Today's default means the same, and a requeued job compares the two.
 
 
-def _halting_1_to_2(model: Data) -> None:
-    rule, given = _class_name(model.get("halting")), arguments_of(model.get("halting"))
-    settings: Data = {}
-    if rule in ("LearnedHalting", "PonderHalting", "ConvergenceHalting"):
-        settings["per"] = given.get("per", "example")
-    if rule == "ConvergenceHalting":
-        settings["watch"] = given.get("watch", "all")
-    if settings:
-        model["halting"] = merge(model["halting"], settings)
+def _halting_1_to_2(model: Config) -> None:
+    rule = _class_name(model.get("halting"))
+    if defaults := _HALTING_DEFAULTS_OF_1.get(rule):
+        given = arguments_of(model["halting"])
+        model["halting"] = merge(model["halting"], {name: given.get(name, old) for name, old in defaults.items()})
     if rule == "PonderHalting":
         _reset(model, loss_window=1)
 
 
-def _mixers_1_to_2(model: Data) -> None:
-    mixers = model["mixer"] if isinstance(model.get("mixer"), list) else [model.get("mixer", "softmax")]
-    kinds = [_MIXERS.get(_class_name(each), _class_name(each)) for each in mixers]
-    if "delta" in kinds and _class_name(model.get("mask", "CausalMask")) not in (
-        "CausalMask",
-        "FullMask",
-        "PrefixMask",
-    ):
+def _mixers_1_to_2(model: Config) -> None:
+    given = model.get("mixer", "softmax")
+    mixers = given if isinstance(given, list) else [given]
+    kinds = [_MIXERS.get(name, name) for name in map(_class_name, mixers)]
+    if "delta" in kinds and _class_name(model.get("mask", "CausalMask")) not in _MASKS_OF_A_STATE:
         # The delta rule masked its last product, but not its state.
         masked = {"class_path": "icl_lightning.DeltaRule", "init_args": {"product_mask": model["mask"]}}
-        mixers = [deepcopy(masked) if kind == "delta" else each for kind, each in zip(kinds, mixers, strict=True)]
-        model["mixer"] = mixers if isinstance(model["mixer"], list) else mixers[0]
+        mixers = [deepcopy(masked) if kind == "delta" else mixer for kind, mixer in zip(kinds, mixers, strict=True)]
+        model["mixer"] = mixers if isinstance(given, list) else mixers[0]
     if set(kinds) <= {"delta", "recurrent", "lstm"}:
         _reset(model, mask={"class_path": "icl_lightning.CausalMask"})
     if set(kinds) <= {"recurrent", "lstm"}:
         _reset(model, gated=False)
         if _class_name(model.get("positions")) == "RotaryPositions":
-            _reset(model, positions={"class_path": "icl_lightning.NoPositions"})
+            model["positions"] = {"class_path": "icl_lightning.NoPositions"}
     if set(kinds) == {"lstm"}:
         _reset(model, heads=1)
     if model.get("mlp_ratio") == 0:
         _reset(model, gated_mlp=False)
 
 
-def _recipe_2_to_3(recipe: Data) -> None:
+def _recipe_2_to_3(recipe: Config) -> None:
     _model_2_to_3(recipe.get("model"))
-    # A run stored the default number of examples, or the shipped Sudoku recipe's, even where that cut a file short.
-    untyped = [1280] if _class_name(recipe.get("data")) == "DatasetTask" else []
-    if arguments_of(recipe.get("data")).get("test_puzzles"):
-        untyped = [1280, 1000]
     task = arguments_of(recipe.get("data"))
-    if _class_name(recipe.get("data")) == "DatasetTask" and {"scored", "dataset", "causal"} <= task.keys():
-        task["targets_as"] = "given"  # Only a run's own recipe spells those out. Its model needs the targets it had.
-    for evaluation in map(arguments_of, arguments_of(recipe.get("evaluate")).values()):
+    # A run stored the default number of examples, or the shipped Sudoku recipe's, even where that cut a file short.
+    never_typed = [1280, 1000] if task.get("test_puzzles") else []
+    if _class_name(recipe.get("data")) == "DatasetTask":
+        never_typed = [1280]
+        # Only a run's own recipe spells out all three. Its model needs the targets that it had.
+        if {"scored", "dataset", "causal"} <= task.keys():
+            task["targets_as"] = "given"
+    for evaluation in _evaluations(recipe):
         _model_2_to_3(evaluation.get("model"))
-        if evaluation.get("split") != "pool" and evaluation.get("examples") in untyped:
+        if evaluation.get("split") != "pool" and evaluation.get("examples") in never_typed:
             evaluation["examples"] = None
 
 
-def _checkpoint_2_to_3(checkpoint: Data) -> None:
+def _checkpoint_2_to_3(checkpoint: Config) -> None:
     _model_2_to_3(checkpoint["icl_model"])
 
 
 def _model_2_to_3(description: Any) -> None:
     """Undo the settings that were ignored and are now refused, and the defaults that are no longer spelled out."""
-    model = arguments_of(description)
-    rule, schedule = arguments_of(model.get("halting")), arguments_of(model.get("schedule"))
-    usual = 1.5 if _class_name(model.get("halting")) in ("ConfidenceHalting", "ConvergenceHalting") else 2
-    is_ours = hasattr(icl_lightning, _class_name(model.get("halting")))
-    if rule.get("cap") is not None or (is_ours and rule.get("cap_per_position") == usual):
+    name = _class_name(arguments_of(description).get("halting"))
+    rule, schedule = _within(description, "halting"), _within(description, "schedule")
+    usual = 1.5 if name in ("ConfidenceHalting", "ConvergenceHalting") else 2
+    if rule.get("cap") is not None or (hasattr(icl_lightning, name) and rule.get("cap_per_position") == usual):
         _reset(rule, cap_per_position=None)
     if schedule.get("decay") == "none":
         _reset(schedule, decay_share=1.0)
 
 
-def _reset(arguments: Data, **values: Any) -> None:
+def _reset(arguments: Config, **values: Any) -> None:
     """Only those that were given, since a user's class may not take the others."""
     arguments |= {name: value for name, value in values.items() if name in arguments}
+
+
+def _within(node: Any, *names: str) -> Config:
+    """The arguments of the part that these names lead to. They are empty if it is missing or malformed."""
+    for name in names:
+        node = arguments_of(node).get(name)
+    return arguments_of(node)
+
+
+def _evaluations(recipe: Config) -> Iterable[Config]:
+    return map(arguments_of, _within(recipe, "evaluate").values())
 
 
 def _class_name(node: Any) -> str:
@@ -200,9 +212,10 @@ def _class_name(node: Any) -> str:
 
 # A recipe that was written by hand is one layer over others, and seldom states its format. In format 1, the length
 # recipes scored the model's own halting rule as `learned`, and the oracle as `standard`.
+_OLD_NAMES = {"standard": "learned", "oracle": "standard"}
 
 
-def written_format(layer: Data, parents: list[str], shipped: Collection[str], is_shipped: bool) -> Any:
+def written_format(layer: Config, parents: list[str], shipped: Collection[str], is_shipped: bool) -> Any:
     """The format that a recipe states, or that its names give away, or else None."""
     if "format" in layer or is_shipped:
         stated = layer.get("format", FORMAT)
@@ -212,45 +225,48 @@ def written_format(layer: Data, parents: list[str], shipped: Collection[str], is
     return 1 if extends_removed or (extends_length and "learned" in _evaluations_named(layer)) else None
 
 
-def lay_recipe(inherited: Data, layer: Data, found: Any, source: str) -> Data:
-    """A layer of the format `found` over what it inherits, in today's form. Evaluations keep the layer's names."""
-    evaluations, named = arguments_of(inherited.get("evaluate")), _evaluations_named(layer)
-    is_renamed = _rule(evaluations.get("oracle")) == "OracleHalting" and "learned" not in evaluations
-    if is_renamed and (found == 1 or (found is None and "learned" in named)):
-        found, inherited = 1, _with_names(inherited, {"standard": "learned", "oracle": "standard"})
+def lay_recipe(inherited: Config, layer: Config, version: Any, source: str) -> Config:
+    """A layer in the format `version` over what it inherits, in today's form. Evaluations keep the layer's names."""
+    evaluations, named = _within(inherited, "evaluate"), _evaluations_named(layer)
+    inherits_new_names = _rule(evaluations.get("oracle")) == "OracleHalting" and "learned" not in evaluations
+    if inherits_new_names and (version == 1 or (version is None and "learned" in named)):
+        version, inherited = 1, _with_old_names(inherited)
     merged, own = merge(inherited, layer), merge({}, layer)
+
     keeps_rule = _rule(merged) == _rule(inherited)
-    standard = arguments_of(arguments_of(merged.get("evaluate")).get("standard"))
-    inherits_oracle = _rule(standard) == "OracleHalting" and not _rule(
-        arguments_of(own.get("evaluate")).get("standard")
-    )
+    standard, own_standard = _within(merged, "evaluate", "standard"), _within(own, "evaluate", "standard")
+    inherits_oracle = _rule(standard) == "OracleHalting" and not _rule(own_standard)
     if inherits_oracle and not keeps_rule and layer.get("format") in (None, 1):
-        del arguments_of(standard["model"])["halting"]  # A newly chosen rule took the oracle's place.
-    if found is not None:
-        return migrate_recipe({**merged, "format": found}, source)
-    if is_renamed and keeps_rule and "standard" in named:
+        del _within(standard, "model")["halting"]  # A newly chosen rule took the oracle's place.
+    if version is not None:
+        return migrate_recipe(merged | {"format": version}, source)
+
+    if inherits_new_names and keeps_rule and "standard" in named:
         _note(source, "`standard` scores the model's own halting rule, not the oracle")
-    if _rule(own) == "ConvergenceHalting" and "watch" not in arguments_of(arguments_of(merged["model"])["halting"]):
+    if _rule(own) == "ConvergenceHalting" and "watch" not in _within(merged, "model", "halting"):
         _note(source, "ConvergenceHalting watches the answer, not all tokens")
     return merged
 
 
-def _evaluations_named(layer: Data) -> list[Any]:
+def _evaluations_named(layer: Config) -> list[Any]:
+    """Those that a layer changes, and those that its claims are about."""
     own = merge({}, layer)
-    bounds = own["expect"] if isinstance(own.get("expect"), list) else []
-    return [*arguments_of(own.get("evaluate")), *(arguments_of(each).get("evaluation", "standard") for each in bounds)]
+    claims = own["expect"] if isinstance(own.get("expect"), list) else []
+    return [*_within(own, "evaluate"), *(arguments_of(claim).get("evaluation", "standard") for claim in claims)]
 
 
-def _with_names(recipe: Data, names: dict[str, str]) -> Data:
-    evaluate = {names.get(name, name): each for name, each in recipe["evaluate"].items()}
-    bounds = [{"evaluation": "standard", **arguments_of(each)} for each in recipe.get("expect") or []]
-    expect = [{**each, "evaluation": names.get(each["evaluation"], each["evaluation"])} for each in bounds]
-    return {**recipe, "evaluate": evaluate, "expect": expect}
+def _with_old_names(recipe: Config) -> Config:
+    evaluate = {_OLD_NAMES.get(name, name): evaluation for name, evaluation in recipe["evaluate"].items()}
+    expect = []
+    for claim in map(arguments_of, recipe.get("expect") or []):
+        name = claim.get("evaluation", "standard")
+        expect.append(claim | {"evaluation": _OLD_NAMES.get(name, name)})
+    return recipe | {"evaluate": evaluate, "expect": expect}
 
 
 def _rule(holder: Any) -> str:
     """The halting rule that a recipe or an evaluation names, if any."""
-    rule = arguments_of(arguments_of(holder).get("model")).get("halting")
+    rule = _within(holder, "model").get("halting")
     return "" if rule is None else _class_name(rule)
 
 

@@ -7,43 +7,57 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import reduce
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from icl_lightning.config.merge import LIVE, flatten, merge, short_key
+from icl_lightning.config.merge import LIVE, Config, flatten, merge, short_key
 from icl_lightning.config.migrate import FORMER, lay_recipe, written_format
 from icl_lightning.config.yaml_text import parse_yaml, read_mapping
 from icl_lightning.errors import UsageError, suggest
 
-Config = dict[str, Any]
 Overrides = Mapping[str, Any] | Iterable[tuple[str, Any]]
 """Dotted keys and their values, applied in order."""
+Pairs = list[tuple[str, Any]]
 
 MAX_EXTENDS = 16
-FREE_TEXT = ("description", "cost")
+_FREE_TEXT = ("description", "cost")
 
 
-class RecipeSource(NamedTuple):
-    """A recipe as written: its merged settings, its layers by origin, and the folders that its files are in."""
+@dataclass
+class RecipeSource:
+    """A recipe as written.
+
+    Attributes:
+        config: Its merged settings.
+        layers: The file of each layer, beside the settings that it gives, by short dotted key. Overrides have no file.
+        folders: The folders that those files are in.
+    """
 
     name: str
     config: Config
     layers: list[tuple[str, Config]]
     folders: list[Path]
 
-    def override(self, overrides: Overrides, evaluating: bool = False) -> "RecipeSource":
+    def override(self, overrides: Overrides, evaluating: bool = False) -> Self:
         """With overrides laid over it in order. They are plain data."""
-        changes = [{key: value} for key, value in pairs(overrides)]
-        typed: Config = reduce(merge, changes, {})
+        if not (changes := [{key: value} for key, value in pairs(overrides)]):
+            return self
+        typed = flatten(reduce(merge, changes, {}))
         config = reduce(merge, changes, _yielding_to(self.config, typed, evaluating))
-        return self._replace(config=config, layers=[*self.layers, ("", typed)] if changes else self.layers)
+        return replace(self, config=config, layers=[*self.layers, ("", typed)])
 
     def layers_setting(self, *keys: str) -> list[int]:
-        """The indices of the layers that give one of these short dotted keys a value."""
-        settings = [flatten(merge({}, layer)) for _, layer in self.layers]
-        return [index for index, given in enumerate(settings) if any(given.get(key) is not None for key in keys)]
+        """The indices of the layers that give one of these keys a value."""
+        return [
+            index for index, (_, given) in enumerate(self.layers) if any(given.get(key) is not None for key in keys)
+        ]
+
+    def last_setting(self, key: str) -> int:
+        """The index of the last such layer, or -1."""
+        return max(self.layers_setting(key), default=-1)
 
     @contextmanager
     def naming_origins(self) -> Iterator[None]:
@@ -51,9 +65,9 @@ class RecipeSource(NamedTuple):
         try:
             yield
         except UsageError as error:
-            origins = {key: origin for origin, layer in self.layers for key in flatten(merge({}, layer))}
-            for key in getattr(error, "keys", [str(error).partition(": ")[0], str(error).partition(" ")[0]]):
-                found = {origin for each, origin in origins.items() if f"{each}.".startswith(f"{key}.")}
+            origins = {key: file for file, given in self.layers for key in given}
+            for key in getattr(error, "keys", [str(error).partition(end)[0] for end in (": ", " ")]):
+                found = {file for setting, file in origins.items() if f"{setting}.".startswith(f"{key}.")}
                 if len(found) == 1 and found.isdisjoint({"", self.layers[-1][0]}):
                     error.args = (f"{error} ({key} is inherited from {found.pop()}.)",)
                     break
@@ -61,26 +75,30 @@ class RecipeSource(NamedTuple):
 
 
 def _yielding_to(config: Config, typed: Config, evaluating: bool) -> Config:
-    """The config without those of its evaluations' own changes that would hide what the user typed.
+    """The config without those of its evaluations' own changes that would hide the keys that the user typed.
 
     In training, `data` sets the training task, so only a `test_` key is meant for the evaluations. Other evaluations
     than `standard` are defined by their changes to the model, and keep them.
     """
-    if not isinstance(config.get("evaluate"), dict):
+    if not isinstance(evaluations := config.get("evaluate"), dict):
         return config
-    evaluations = dict(config["evaluate"])
+    yielding = {}
     for name, evaluation in evaluations.items():
-        follows_model = name == "standard" or (evaluating and not evaluations.get("standard"))
-        meant = ("data." if evaluating else "data.test_", *["model."] * follows_model)
-        evaluations[name] = _without(evaluation, [key for key in flatten(typed) if key.startswith(meant)])
-    return {**config, "evaluate": evaluations}
+        meant = ["data." if evaluating else "data.test_"]
+        if name == "standard" or (evaluating and not evaluations.get("standard")):
+            meant.append("model.")
+        yielding[name] = _without(evaluation, [key for key in typed if key.startswith(tuple(meant))])
+    return config | {"evaluate": yielding}
 
 
 def _without(node: Any, dropped: list[str], key: str = "") -> Any:
     if not isinstance(node, dict) or LIVE in node:
         return node
-    keys = {name: short_key(key, name) for name in node}
-    return {name: _without(node[name], dropped, keys[name]) for name in node if keys[name] not in dropped}
+    return {
+        name: _without(child, dropped, child_key)
+        for name, child in node.items()
+        if (child_key := short_key(key, name)) not in dropped
+    }
 
 
 class RecipeInfo(NamedTuple):
@@ -99,8 +117,11 @@ class RecipeInfo(NamedTuple):
 
 def list_recipes() -> list[RecipeInfo]:
     """The package's own recipes."""
-    found = {name: (read_recipe(name).config, path) for name, path in shipped_recipes().items()}
-    return [RecipeInfo(name, config["cost"], config["description"], path) for name, (config, path) in found.items()]
+    recipes = []
+    for name, path in shipped_recipes().items():
+        config = read_recipe(name).config
+        recipes.append(RecipeInfo(name, config["cost"], config["description"], path))
+    return recipes
 
 
 def shipped_recipes(pattern: str = "*/*.yaml") -> dict[str, Path]:
@@ -119,7 +140,7 @@ def find_recipe(name: str, relative_to: Path = Path()) -> Path:
     if (path / "recipe.yaml").is_file():
         raise UsageError(f"{name} is a folder. To repeat that run, give {Path(name, 'recipe.yaml')}.")
     beside = [str(Path(name).with_name(file.name)) for file in path.parent.glob("*.y*ml")] if path.name else []
-    current = [each for each in shipped if not each.startswith(FORMER)]
+    current = [recipe for recipe in shipped if not recipe.startswith(FORMER)]
     raise UsageError(f"There is no recipe or file '{name}'. {suggest(name, [*current, *beside])}")
 
 
@@ -130,40 +151,42 @@ def read_recipe(recipe: str | Path | Config) -> RecipeSource:
     seen: set[Path] = set()
 
     def read(name: str, children: list[Path]) -> None:
+        """`children` are the files that led here, each of which extends the next."""
         path = find_recipe(name, children[-1].parent if children else Path())
-        if path.resolve() in map(Path.resolve, children):
-            circle = " -> ".join(each.name for each in [*children, path])
-            raise UsageError(f"Recipes extend each other in a circle: {circle}.")
-        if path.resolve() not in seen:
+        real, lineage = path.resolve(), [*children, path]
+        if real in map(Path.resolve, children):
+            raise UsageError(f"Recipes extend each other in a circle: {' -> '.join(file.name for file in lineage)}.")
+        if real not in seen:
             if len(seen) > MAX_EXTENDS:
                 raise UsageError(f"A recipe extends more than the limit of {MAX_EXTENDS} recipes.")
-            seen.add(path.resolve())
-            source.folders.append(path.resolve().parent)
-            lay(name, read_mapping(path), [*children, path])
+            seen.add(real)
+            source.folders.append(real.parent)
+            lay(name, read_mapping(path), lineage)
 
-    def lay(name: str, layer: Config, children: list[Path]) -> None:
-        nonlocal source
-        parents = [] if (extends := layer.pop("extends", None)) is None else extends
-        parents = parents if isinstance(parents, list) else [parents]
-        if not all(isinstance(parent, str) for parent in parents):
-            raise UsageError(f"{name or 'The recipe'}: extends must be a recipe's name or path, or a list of them.")
-        found = written_format(layer, parents, shipped, is_shipped=name in shipped)
+    def lay(name: str, layer: Config, lineage: list[Path]) -> None:
+        subject, extends = name or "The recipe", layer.pop("extends", None)
+        parents = [extends] if isinstance(extends, str) else [] if extends is None else extends
+        if not (isinstance(parents, list) and all(isinstance(parent, str) for parent in parents)):
+            raise UsageError(f"{subject}: extends must be a recipe's name or path, or a list of them.")
+        version = written_format(layer, parents, shipped, is_shipped=name in shipped)
         for parent in parents:
-            read(FORMER + parent if found == 1 and FORMER + parent in shipped else parent, children)
+            read(FORMER + parent if version == 1 and FORMER + parent in shipped else parent, lineage)
         source.config.pop("cost", None)  # A parent's cost says nothing of its child's.
-        config = lay_recipe(source.config, layer, found, name or "The recipe")
-        source = source._replace(config=config, layers=[*source.layers, (name, layer)])
+        source.config = lay_recipe(source.config, layer, version, subject)
+        source.layers.append((name, flatten(merge({}, layer))))
 
     if isinstance(recipe, dict):
-        extends = recipe.get("extends") or "run"
         lay("", dict(recipe), [])
+        extends = recipe.get("extends") or "run"
         name = extends[0] if isinstance(extends, list) else extends
     else:
-        read(name := os.fspath(recipe), [])
-    return source._replace(name=name.replace("/", "-") if name in shipped_recipes() else Path(name).stem)
+        name = os.fspath(recipe)
+        read(name, [])
+    source.name = name.replace("/", "-") if name in shipped_recipes() else Path(name).stem
+    return source
 
 
-def pairs(overrides: Overrides | None) -> list[tuple[str, Any]]:
+def pairs(overrides: Overrides | None) -> Pairs:
     found = list(overrides.items() if isinstance(overrides, Mapping) else overrides or ())
     if not all(isinstance(pair, tuple) and len(pair) == 2 and isinstance(pair[0], str) for pair in found):
         raise UsageError("Overrides are dotted keys and their values, such as {'model.layers': 2}.")
@@ -179,12 +202,12 @@ def parse_flags(flags: Sequence[str]) -> Iterator[tuple[str, Any]]:
         key, equals, text = flag.removeprefix("--").partition("=")
         if not equals:
             text = next(remaining, "--")
-        if key in FREE_TEXT and equals and not text.startswith(("'", '"')):
+        if key in _FREE_TEXT and equals and not text.startswith(("'", '"')):
             yield key, text
-            continue
-        if not text or (not equals and text.startswith("--")):
+        elif text and (equals or not text.startswith("--")):
+            yield key, parse_yaml(text, f"--{key}")
+        else:
             raise UsageError(f"--{key} is not an option, or lacks its value. Write a setting as --key.path=value.")
-        yield key, parse_yaml(text, f"--{key}")
 
 
 def format_flags(overrides: Overrides) -> list[str]:

@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from torch import Tensor, nn
+from torch import nn
 
 from icl_lightning.config.allow import Allow, Imports
 from icl_lightning.config.build import Instantiator
-from icl_lightning.config.describe import Recorded, class_path, describe, is_unrecorded
-from icl_lightning.config.merge import walk
+from icl_lightning.config.describe import Recorded, class_path, describe, has_plain_form, is_unrecorded
+from icl_lightning.config.merge import Config, flatten, walk
 from icl_lightning.config.migrate import FORMAT, migrate_checkpoint
+from icl_lightning.config.signatures import SCALARS
 from icl_lightning.errors import UsageError, blaming
 
-Checkpoint = dict[str, Any]
+Checkpoint = Config
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -70,32 +71,35 @@ def recall_training(model: Any, checkpoint: Checkpoint) -> None:
         model.remember(checkpoint["trained_on"])
 
 
-def _weights_for(model: nn.Module, checkpoint: Checkpoint, trains: bool = False) -> dict[str, Tensor]:
+def _weights_for(model: nn.Module, checkpoint: Checkpoint, trains: bool) -> Checkpoint:
     """The checkpoint's weights. Those of a halting rule serve only that rule, or a subclass of it."""
     stored, rule = checkpoint["state_dict"], getattr(model, "halting", None)
-    shared = {name: each for name, each in stored.items() if not name.startswith("halting.")}
-    # By the class's name alone, since it may have moved from a notebook to a module.
-    paths = [node for key, node in walk(checkpoint.get("icl_model")) if key == "halting" and isinstance(node, str)]
-    trained = [path.rpartition(".")[2] for path in paths if not is_unrecorded(path)]
-    is_trained = len(shared) < len(stored) and all(name in [c.__name__ for c in type(rule).__mro__] for name in trained)
-    if rule is None or is_trained:
+    shared = {name: weight for name, weight in stored.items() if not name.startswith("halting.")}
+    if rule is None or (len(shared) < len(stored) and _is_stored_rule(rule, checkpoint)):
         return stored
-    own = rule.state_dict(prefix="halting.") if isinstance(rule, nn.Module) else {}
-    if own and not trains and any(weight.requires_grad for weight in rule.parameters()):
+    if not isinstance(rule, nn.Module):
+        return shared
+    if not trains and any(weight.requires_grad for weight in rule.parameters()):
         raise UsageError(
             f"The halting rule {type(rule).__name__} has parameters, and was not trained with these weights. "
             "Choose one without parameters, or train it: icl fit --init_from=RUN."
         )
-    return {**shared, **own}
+    return shared | rule.state_dict(prefix="halting.")
+
+
+def _is_stored_rule(rule: object, checkpoint: Checkpoint) -> bool:
+    """Judged by the class's name alone, since it may have moved from a notebook to a module. If unknown, it is."""
+    path = flatten(checkpoint.get("icl_model")).get("halting")
+    return not path or is_unrecorded(path) or path.rpartition(".")[2] in [base.__name__ for base in type(rule).__mro__]
 
 
 def add_description(checkpoint: Checkpoint, model: Any) -> None:
     """Store the model's class and arguments as plain data."""
     checkpoint["icl"] = {"format": FORMAT}
     checkpoint["trained_on"] = model.trained_on
-    description = checkpoint["icl_model"] = describe(model)
+    checkpoint["icl_model"] = describe(model)
     # `save_hyperparameters` would pickle the objects among them.
-    if "hyper_parameters" in checkpoint and not any(is_unrecorded(node) for _, node in walk(description)):
+    if "hyper_parameters" in checkpoint and has_plain_form(model):
         given = checkpoint["hyper_parameters"].items()
         checkpoint["hyper_parameters"] = {key: value for key, value in given if _is_plain(value)}
     if "datamodule_hyper_parameters" in checkpoint:
@@ -103,10 +107,10 @@ def add_description(checkpoint: Checkpoint, model: Any) -> None:
 
 
 def _is_plain(value: Any) -> bool:
-    return all(type(node) in (dict, list, tuple, str, int, float, bool, type(None)) for _, node in walk(value))
+    return all(type(node) in (dict, list, tuple, *SCALARS) for _, node in walk(value))
 
 
-def load_model(cls: Any, path: Any, allow: Allow, changes: dict[str, Any], weights_only: bool, **options: Any) -> Any:
+def load_model(cls: Any, path: Any, allow: Allow, changes: Config, weights_only: bool, **options: Any) -> Any:
     """`Model.load_from_checkpoint`. Where a checkpoint cannot make its model, the caller's `spec` and the rest do."""
     if weights_only and isinstance(path, str | os.PathLike) and "://" not in str(path):
         checkpoint = read_checkpoint(Path(path).expanduser())
@@ -133,7 +137,7 @@ def load_model(cls: Any, path: Any, allow: Allow, changes: dict[str, Any], weigh
     return model.to(options["map_location"]) if isinstance(options["map_location"], str | torch.device) else model
 
 
-def _described_model(checkpoint: Checkpoint, cls: type, allow: Allow, changes: dict[str, Any]) -> Any:
+def _described_model(checkpoint: Checkpoint, cls: type, allow: Allow, changes: Config) -> Any:
     """The checkpoint's model, untrained, as an instance of `cls`, with `changes` to its arguments."""
     description = checkpoint.get("icl_model")
     if not isinstance(description, dict):
@@ -141,9 +145,10 @@ def _described_model(checkpoint: Checkpoint, cls: type, allow: Allow, changes: d
     if description["class_path"] != class_path(cls) and "spec" in changes:
         raise UsageError(f"It holds a {description['class_path']}.")
     # The plug-ins that this program has defined need no permission: their modules have run already.
-    imports = Imports([*_subclasses(Recorded), cls, *([allow] if isinstance(allow, str | type) else allow)])
-    stored, make = imports.find(description["class_path"], (cls,), "It"), Instantiator(imports, checks=False).convert
-    written = {**description.get("init_args", {}), **description.get("dict_kwargs", {})}
+    imports = Imports(allow, classes=[*_subclasses(Recorded), cls])
+    make = Instantiator(imports, checks=False).convert
+    stored = imports.find(description["class_path"], (cls,), "It")
+    written = description.get("init_args", {}) | description.get("dict_kwargs", {})
     with torch.random.fork_rng(devices=[]):
         arguments = {key: make(value, Any, key) for key, value in written.items() if key not in changes} | changes
         if "spec" not in arguments and "recipe" in checkpoint["icl"]:
@@ -151,8 +156,7 @@ def _described_model(checkpoint: Checkpoint, cls: type, allow: Allow, changes: d
         return (stored if isinstance(stored, type) and issubclass(stored, cls) else cls)(**arguments)
 
 
-def _subclasses(base: type) -> Iterator[type]:
-    children: list[type] = base.__subclasses__()
-    for each in children:
-        yield each
-        yield from _subclasses(each)
+def _subclasses(base: Any) -> Iterator[type]:
+    for child in base.__subclasses__():
+        yield child
+        yield from _subclasses(child)

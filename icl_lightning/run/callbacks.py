@@ -16,8 +16,8 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import move_data_to_device
 from numpy.random import SeedSequence
 
+from icl_lightning.config.merge import Config
 from icl_lightning.config.migrate import FORMAT
-from icl_lightning.config.read import Config
 from icl_lightning.core.checkpoints import Checkpoint
 from icl_lightning.errors import AllRanksFailed, Diverged, RunFailed, UsageError, suggest
 from icl_lightning.files import write_atomically

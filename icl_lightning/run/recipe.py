@@ -4,32 +4,40 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from functools import cached_property, reduce
+from functools import cached_property
 from math import log10
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from lightning import Trainer
 from lightning.fabric.loggers import Logger
 
 from icl_lightning.config.allow import Allow, Imports
 from icl_lightning.config.build import Instantiator
 from icl_lightning.config.describe import describe
-from icl_lightning.config.merge import arguments_of, merge, walk
+from icl_lightning.config.hints import FreeText
+from icl_lightning.config.merge import Config, flatten, merge, texts
 from icl_lightning.config.migrate import FORMAT
-from icl_lightning.config.read import FREE_TEXT, Config, Overrides, RecipeSource, pairs, read_recipe
+from icl_lightning.config.read import Overrides, Pairs, RecipeSource, pairs, read_recipe
 from icl_lightning.config.yaml_text import format_yaml
 from icl_lightning.core.contracts import Solver, Spec
 from icl_lightning.core.model import Model
+from icl_lightning.core.randomness import seeded
 from icl_lightning.core.rows import MODEL
 from icl_lightning.core.task import MAX_EXAMPLES, MAX_SEED, Task
 from icl_lightning.errors import UsageError, blaming, check_range
 from icl_lightning.run import live
 
+RecipeLike = str | Path | Mapping[str, Any]
+"""A shipped recipe's name, a file, or a recipe's keys and values."""
+Copies = dict[str, Path]
+"""A run's copies of its task's files, by the path that the recipe gives."""
+
 MAX_STEPS = 2**31 - 1
 _RESERVED = ("data.seed", "model.spec")  # The recipe passes these by itself.
 _NAME = re.compile(r"\w[\w -]{0,63}")
+# results.csv would not give back a name with spaces around it, or one that starts like a formula.
+_SOLVER_NAME = re.compile(r"[^\s=+@-].{0,63}(?<!\s)")
 
 
 @dataclass(kw_only=True)
@@ -51,8 +59,8 @@ class Evaluation:
 
     examples: int | None = 1280
     solvers: dict[str, Solver | None] = field(default_factory=dict)
-    data: dict[str, Any] = field(default_factory=dict)
-    model: dict[str, Any] = field(default_factory=dict)
+    data: Config = field(default_factory=dict)
+    model: Config = field(default_factory=dict)
     shifts: Literal["all"] | list[str] = field(default_factory=list)
     track: list[str] = field(default_factory=list)
     split: Literal["test", "pool"] = "test"
@@ -111,7 +119,7 @@ class Expectation:
     relative_to: str | None = None
     at_least: float | None = None
     at_most: float | None = None
-    source: str = ""
+    source: FreeText = ""
 
     def __post_init__(self) -> None:
         if self.at_least is None and self.at_most is None:
@@ -138,14 +146,14 @@ class RecipeKeys:
     """
 
     format: int = FORMAT
-    description: str = ""
-    cost: str = ""
+    description: FreeText = ""
+    cost: FreeText = ""
     seed: int = 0
     data: Task
     model: Model
     init_from: str | None = None
     compile: bool | Literal["auto"] = "auto"
-    trainer: dict[str, Any]
+    trainer: Config
     checkpoints: CheckpointSchedule = field(default_factory=CheckpointSchedule)
     evaluate: dict[str, Evaluation | None] = field(default_factory=dict)
     expect: list[Expectation] = field(default_factory=list)
@@ -155,58 +163,53 @@ class Recipe:
     """Settings checked for their types, with every default filled in.
 
     `config` is plain data. `objects` holds the classes and objects that were given in Python, by the keys that
-    `config` names. `copies` holds a run's copies of the task's files, by the path that the recipe gives.
+    `config` names. With `evaluating`, the source's last layer was typed for a trained model.
     """
 
     def __init__(
-        self, source: RecipeSource, imports: Imports, objects: Config, copies: dict[str, Path], evaluating: bool = False
+        self, source: RecipeSource, imports: Imports, objects: Config, copies: Copies, evaluating: bool = False
     ) -> None:
         self.source, self.imports, self.objects, self.copies = source, imports, objects, copies
-        checker = Instantiator(imports, self.objects, builds=False, reserved=_RESERVED)
+        checker = Instantiator(imports, objects, builds=False, reserved=_RESERVED)
+        written = source.config | {"trainer": source.config.get("trainer") or {}}
         with source.naming_origins():
-            self.config: Config = checker.arguments(RecipeKeys, _with_text(source.config), "")
-            if self.config["format"] != FORMAT:
+            self.config = config = checker.arguments(RecipeKeys, written, "")
+            if config["format"] != FORMAT:
                 raise UsageError("format says which release a recipe was written for, so no override can change it.")
+            self.seed: int = config["seed"]
             check_range("seed", self.seed, 0, MAX_SEED)
-            self.config["evaluate"] = self.evaluations = _checked_evaluations(self.config["evaluate"])
-            self._test_files_whole(evaluating)
-            self.checkpoints = CheckpointSchedule(**self.config["checkpoints"])
-            self.expectations = [Expectation(**each) for each in self.config["expect"]]
+            self.evaluations = config["evaluate"] = _checked_evaluations(config["evaluate"])
+            self._test_files_whole(checker.find(config["data"]["class_path"], (Task,), "data"), evaluating)
+            self.checkpoints = CheckpointSchedule(**config["checkpoints"])
+            self.expectations = [Expectation(**claim) for claim in config["expect"]]
 
-    def _test_files_whole(self, evaluating: bool) -> None:
-        """Only a number of examples that was written for a file cuts it short.
-
-        If `evaluating`, the last layer was typed for a trained model, so a file that it names is one to test on.
-        """
-        path, source = self.config["data"]["class_path"], self.source
-        task = self.objects.get(path) or self.imports.find(path, (Task,), "data")
-        typed = arguments_of(source.layers[-1][1].get("data")) if evaluating else {}
+    def _test_files_whole(self, task: type[Task], evaluating: bool) -> None:
+        """Have each test score all of a file that it is given."""
+        source = self.source
+        typed = source.layers[-1][1] if evaluating else {}
         for name, evaluation in self.evaluations.items():
             for argument, further in task.test_arguments.items() if evaluation["split"] == "test" else ():
+                # A number of examples that was set before any file was named is not meant to cut that file short.
                 naming = source.layers_setting(f"data.{argument}", f"evaluate.{name}.data.{argument}")
-                counting = source.layers_setting(f"evaluate.{name}.examples")
-                if naming and max(counting, default=-1) < naming[0]:
+                if naming and source.last_setting(f"evaluate.{name}.examples") < naming[0]:
                     evaluation["examples"] = None
-                given = {**typed, **arguments_of(evaluation["data"])}
-                if given.get(argument) is not None:
-                    unset = {key: value for key, value in further.items() if key not in given}
+                # A file that is typed for a trained model, or given to the evaluation itself, is all for testing.
+                given = typed | flatten({"data": evaluation["data"]})
+                if given.get(f"data.{argument}") is not None:
+                    unset = {key: value for key, value in further.items() if f"data.{key}" not in given}
                     evaluation["data"] = merge(evaluation["data"], unset)
-
-    @property
-    def seed(self) -> int:
-        return int(self.config["seed"])
 
     @cached_property
     def max_steps(self) -> int:
         """The run's length. If the task has epochs, `max_epochs` counts too, and the first limit ends the run."""
         steps, epochs = (self.config["trainer"].get(key) for key in ("max_steps", "max_epochs"))
         if epochs not in (None, -1):
-            if (each := self.task().steps_per_epoch) is None:
+            if (epoch_steps := self.task().steps_per_epoch) is None:
                 raise UsageError("trainer.max_epochs cannot act: this task is an endless stream. Set max_steps alone.")
             if type(epochs) is not int or epochs < 1:
                 raise UsageError(f"trainer.max_epochs must be a whole number from 1 up, but is {epochs!r}.")
-            if steps in (None, -1) or (type(steps) is int and steps > epochs * each):
-                steps = epochs * each
+            if steps in (None, -1) or (type(steps) is int and steps > epochs * epoch_steps):
+                steps = epochs * epoch_steps
         if type(steps) is not int:
             raise UsageError(f"trainer.max_steps must be a whole number of optimiser steps, but is {steps!r}.")
         check_range("trainer.max_steps", steps, 1, MAX_STEPS)
@@ -215,7 +218,7 @@ class Recipe:
     @property
     def data(self) -> Config:
         """The config as it is stored: with no key of a live object."""
-        return dict(live.stored(self.config))
+        return live.stored(self.config)
 
     def yaml(self) -> str:
         return format_yaml(self.data)
@@ -227,22 +230,23 @@ class Recipe:
         source = self.source.override(changes, evaluating=True)
         return Recipe(source, self.imports, objects, _not_named(self.copies, changes), evaluating=bool(changes))
 
-    def reread(self, file: Path, copies: dict[str, Path] | None = None) -> "Recipe":
+    def reread(self, file: Path, copies: Copies | None = None) -> "Recipe":
         """The recipe that a run has stored, with this one's modules, and its live objects where they fit."""
         source = read_recipe(file.absolute())
-        config = live.revived(source.config, self.config)
-        return Recipe(source._replace(config=config), self.imports, self.objects, copies or {})
+        source.config = live.revived(source.config, self.config)
+        return Recipe(source, self.imports, self.objects, copies or {})
 
     def require_portable(self) -> None:
         """Refuse a recipe that another process could not follow."""
-        live.require_portable(self.config, {**self.imports.classes, **self.objects})
+        live.require_portable(self.config, self.imports.classes | self.objects)
 
     def task(self, *changes: Overrides) -> Task:
         """The task, with any changes laid over it in order."""
-        task: Task = self._build(self.config["data"], Task, "data", changes)
+        task: Task = self._build(self.config["data"], Task, "data", *changes)
         task.seed = self.seed
         own = [evaluation["data"] for evaluation in self.evaluations.values()]
-        copies = _not_named(self.copies, [describe(pairs(each)) for each in changes if each not in own])
+        typed = [pairs(change) for change in changes if change not in own]
+        copies = _not_named(self.copies, describe(typed))
         for name in task.file_arguments:
             if copy := copies.get(str(getattr(task, name))):
                 setattr(task, name, str(copy))
@@ -250,54 +254,53 @@ class Recipe:
 
     def files_to_copy(self) -> list[str]:
         """The files that training and the evaluations read, if the run has no copy of them yet."""
-        tasks = [self.task(), *(self.task(each["data"]) for each in self.evaluations.values() if each["data"])]
+        changes = (evaluation["data"] for evaluation in self.evaluations.values())
+        tasks = [self.task(), *map(self.task, filter(None, changes))]
         paths = {str(path) for task in tasks for name in task.file_arguments if (path := getattr(task, name))}
         return sorted(paths - {*map(str, self.copies.values())})
 
     def model(self, spec: Spec, changes: Config | None = None) -> Model:
         """The model with its first weights, which depend on the seed alone."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.seed)
-            model: Model = self._build(self.config["model"], Model, "model", [changes or {}], spec=spec)
-        return model
+        with seeded(self.seed):
+            return self._build(self.config["model"], Model, "model", changes, spec=spec)
 
     def solvers(self, evaluation: str) -> dict[str, Solver]:
         """An evaluation's solvers by name."""
-        names = self.evaluations.get(evaluation, {}).get("solvers", {})
-        task, solvers = self.task() if names else None, {}
-        for name in names:
-            subject = f"evaluate.{evaluation}.solvers.{name}"
-            solver = self._build(names[name], Solver, subject)
-            with blaming(subject):
+        described = self.evaluations.get(evaluation, {}).get("solvers", {})
+        task, solvers = described and self.task(), {}
+        for name, node in described.items():
+            key = f"evaluate.{evaluation}.solvers.{name}"
+            solver = self._build(node, Solver, key)
+            with blaming(key):
                 solvers[name] = solver.fit(task)
         return solvers
 
-    def trainer_arguments(self) -> dict[str, Any]:
+    def trainer_arguments(self) -> Config:
         """The arguments of `lightning.Trainer` that the recipe gives. Live callbacks and loggers are not copied."""
         given, maker = dict(self.config["trainer"]), Instantiator(self.imports, self.objects)
         # Trainer's annotation leaves out LitLogger, which has only Fabric's base class.
         logger = maker.convert(given.pop("logger", None), Logger | list[Logger] | bool | None, "trainer.logger")
-        built = {**maker.arguments(Trainer, given, "trainer"), "logger": logger}
-        return {key: value for key, value in built.items() if value is not None}
+        return _without_nulls(maker.arguments(Trainer, given, "trainer") | {"logger": logger})
 
-    def _build(self, node: Config, base: type, key: str, changes: Sequence[Overrides] = (), **supplied: Any) -> Any:
+    def _build(self, node: Config, base: type, key: str, *changes: Any, **supplied: Any) -> Any:
         objects = dict(self.objects)
-        node = reduce(merge, (dict(live.as_data(each, objects)) for each in changes), node)
+        for overrides in changes:
+            node = merge(node, dict(live.as_data(overrides, objects)))
         # Copies, so that training and evaluation never change a live object of the user's.
         objects |= live.copies(node, objects)
         return Instantiator(self.imports, objects, reserved=_RESERVED).convert(node, base, key, **supplied)
 
 
 def load_recipe(
-    recipe: str | Path | Mapping[str, Any],
+    recipe: RecipeLike,
     overrides: Overrides | None = None,
     allow: Allow = (),
     *,
     folders: Sequence[Path] = (),
-    copies: Mapping[str, Path] | None = None,
+    copies: Copies | None = None,
 ) -> Recipe:
     """A shipped recipe, a file or a mapping, with overrides laid over it. Modules are sought in `folders` first."""
-    objects: dict[str, Any] = {}
+    objects: Config = {}
     source = read_recipe(dict(live.as_data(recipe, objects)) if isinstance(recipe, Mapping) else recipe)
     changes = live.as_data(overrides, objects)
     imports = Imports(allow, [*folders, *source.folders])
@@ -309,55 +312,43 @@ def load_recipe(
 
 def _inherits_idle_heads(recipe: Recipe) -> bool:
     """Whether the heads were set for another mixer than the recipe's, which never reads them and would refuse them."""
-    heads, mixer = (max(recipe.source.layers_setting(key), default=-1) for key in ("model.heads", "model.mixer"))
+    heads, mixer = map(recipe.source.last_setting, ("model.heads", "model.mixer"))
     with suppress(UsageError):  # A model that cannot be built is refused where it is used.
         return 0 <= heads < mixer and "heads" in recipe.model(recipe.task().spec).idle_settings()
     return False
 
 
-def portable(overrides: Overrides | None) -> list[tuple[str, Any]]:
+def portable(overrides: Overrides | None) -> Pairs:
     """Overrides as plain data that another process can be given."""
-    objects: dict[str, Any] = {}
+    objects: Config = {}
     changes = live.as_data(overrides, objects)
     for key, value in changes:
         live.require_portable({key: value}, objects)
     return changes
 
 
-def _not_named(copies: Mapping[str, Path], changes: Any) -> dict[str, Path]:
+def _not_named(copies: Copies, changes: Any) -> Copies:
     """A user who names a file again means that file as it is now, and not the run's copy."""
-    named = {node for _, node in walk(changes) if isinstance(node, str)}
+    named = texts(changes)
     return {path: copy for path, copy in copies.items() if path not in named}
 
 
-def _with_text(config: Config) -> Config:
-    """A copy with a trainer, in which free text that looks like a number, or is empty, is text."""
-
-    def as_text(mapping: Any, *keys: str) -> Any:
-        if not isinstance(mapping, dict):
-            return mapping
-        scalars = [key for key in keys if key in mapping and not isinstance(mapping[key], list | dict)]
-        return {**mapping, **{key: "" if mapping[key] is None else str(mapping[key]) for key in scalars}}
-
-    config = as_text({**config, "trainer": config.get("trainer") or {}}, *FREE_TEXT)
-    if isinstance(config.get("expect"), list):
-        config["expect"] = [as_text(each, "source") for each in config["expect"]]
-    return config
-
-
 def _checked_evaluations(evaluations: Config) -> Config:
-    """Without the entries that are null. A recipe that names none gets `standard`."""
-    kept = {name: each for name, each in evaluations.items() if each is not None}
+    """Without the evaluations and solvers that are null. A recipe that names none gets `standard`."""
+    kept = _without_nulls(evaluations)
     for name, evaluation in kept.items():
-        if evaluation["examples"] is not None:
-            check_range(f"evaluate.{name}.examples", evaluation["examples"], 1, MAX_EXAMPLES)
-        evaluation["solvers"] = {key: solver for key, solver in evaluation["solvers"].items() if solver is not None}
-        if MODEL in evaluation["solvers"]:
-            raise UsageError(f"evaluate.{name}.solvers: '{MODEL}' is the trained network's name. Choose another.")
         if not _NAME.fullmatch(name):  # It names files too.
             raise UsageError(f"evaluate: the name '{name}' must be at most 64 letters, digits, spaces, _ or -.")
-        for key in evaluation["solvers"]:
-            # results.csv would not give back a name with spaces around it, or one that starts like a formula.
-            if not (0 < len(key) <= 64 and key.isprintable() and key == key.strip().lstrip("=+-@")):
-                raise UsageError(f"evaluate.{name}.solvers: {key!r} must be one short line that starts with a word.")
+        if evaluation["examples"] is not None:
+            check_range(f"evaluate.{name}.examples", evaluation["examples"], 1, MAX_EXAMPLES)
+        evaluation["solvers"] = _without_nulls(evaluation["solvers"])
+        for solver in evaluation["solvers"]:
+            if solver == MODEL:
+                raise UsageError(f"evaluate.{name}.solvers: '{MODEL}' is the trained network's name. Choose another.")
+            if not (_SOLVER_NAME.fullmatch(solver) and solver.isprintable()):
+                raise UsageError(f"evaluate.{name}.solvers: {solver!r} must be one short line that starts with a word.")
     return kept or {"standard": asdict(Evaluation())}
+
+
+def _without_nulls(mapping: Config) -> Config:
+    return {key: value for key, value in mapping.items() if value is not None}

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
+import icl_lightning
 from icl_lightning import CausalMask, UsageError
 from icl_lightning.config.describe import UNRECORDED, describe
 from icl_lightning.config.merge import flatten
@@ -134,6 +135,14 @@ def test_a_users_annotation_converts_the_value_and_the_stored_recipe_gives_it_ag
     stored = load_recipe("stored.yaml", allow=[Typed])
     assert stored.data == recipe.data
     assert repr(stored.model(stored.task().spec).backbone.mask.got[name]) == repr(expected)
+
+
+def test_a_users_class_with_the_name_of_one_of_ours_replaces_it():
+    class Transformer(icl_lightning.Transformer):
+        pass
+
+    recipe = load_recipe("tiny.yaml", {"model": Transformer, "model.width": 8})
+    assert type(recipe.model(recipe.task().spec)) is Transformer
 
 
 KEYS = ["seed", "data", "data.curriculum", "data.curriculum.start", "model.mixer", "model.mask.class_path", "expect"]
