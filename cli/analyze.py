@@ -18,7 +18,7 @@ from icl_lightning.errors import UsageError
 from icl_lightning.report.results_file import Report, TextTable
 from icl_lightning.run.folder import RunFolder
 
-from .options import Allow, NewFolder, Run
+from .options import Allow, NewFolder, Recipe, Run
 from .printing import print_counts, print_results, print_table, quoted, say
 
 # Importing the analyses takes seconds, so the help has its own list. A test holds it to the functions.
@@ -86,21 +86,24 @@ def _is_run(word: str) -> bool:
 
 
 def _command(name: str, function: Callable, takes_run: bool) -> Any:
-    def command(*, _run: Run, step: _Steps = None, out: NewFolder = None, allow: Allow = None) -> None:
+    def command(
+        *, _run: Run, recipe: Recipe = None, step: _Steps = None, out: NewFolder = None, allow: Allow = None
+    ) -> None:
         """The arguments that analyses share. Those without a run have the last two."""
 
-    def call(_run: Path | None = None, step: Any = None, allow: Any = None, **options: Any) -> None:
+    def call(_run: Any = None, recipe: Any = None, step: Any = None, allow: Any = None, **options: Any) -> None:
         if step is not None and not step.isdecimal() and step.lower() != "all":
             raise UsageError(f"--step takes a whole number or 'all', but got '{step}'.")
         step = step and (int(step) if step.isdecimal() else "all")
-        _print_report(icl.analyze(function, _run, step=step, allow=allow or [], **options))
+        run = icl.load_run(_run, allow=allow, recipe=recipe) if recipe else _run
+        _print_report(icl.analyze(function, run, step=step, allow=allow, **options))
 
     docstring = docstring_parser.parse(function.__doc__ or "")
     own = _own_parameters(
         function, takes_run, {argument.arg_name: argument.description for argument in docstring.params}
     )
-    run, step, *others = inspect.signature(command).parameters.values()
-    parameters = [run, *own, step, *others] if takes_run else [*own, *others]
+    run, *others = inspect.signature(command).parameters.values()
+    parameters = [run, *own, *others] if takes_run else [*own, *others[-2:]]
     vars(call)["__signature__"] = inspect.Signature(parameters)
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
@@ -114,7 +117,7 @@ def _command(name: str, function: Callable, takes_run: bool) -> Any:
 def _own_parameters(function: Callable, takes_run: bool, helps: dict[str, str | None]) -> Iterator[Parameter]:
     """Those after the run. A positional one without a default is an argument, and any other is an option."""
     for own in list(inspect.signature(function).parameters.values())[takes_run:]:
-        if own.name in ("step", "out", "allow", "help"):
+        if own.name in ("recipe", "step", "out", "allow", "help"):
             raise UsageError(f"Every analysis has --{own.name} already. Give that argument another name.")
         if own.kind in (own.VAR_POSITIONAL, own.VAR_KEYWORD):
             continue

@@ -19,7 +19,7 @@ from .analyze import analyze
 from .complete import complete
 from .computer import compute
 from .generate import generate
-from .options import Allow, Index, Jobs, NewFolder, Run, Seeds, Step
+from .options import Allow, Index, Jobs, NewFolder, Recipe, Run, Seeds, Step
 from .printing import (
     installed_command,
     print_outcome,
@@ -84,12 +84,14 @@ def fit(
 def evaluate(
     context: typer.Context,
     run: Run,
+    recipe: Recipe = None,
     step: Step = None,
     out: NewFolder = None,
     allow: Allow = None,
 ) -> None:
     """Evaluate a run again. Change the task, the model or the evaluations with --key.path=value."""
-    report = icl.evaluate_run(run, config.parse_flags(context.args), step=step, out=out, allow=allow or [])
+    opened = icl.load_run(run, step=step, allow=allow or [], recipe=recipe)
+    report = opened.evaluate(config.parse_flags(context.args), out=out)
     print_outcome(report.rows, report.axis, report.verdicts, report.path)
 
 
@@ -134,6 +136,19 @@ def recipes(
         "Run one with: icl fit --recipe NAME"
         + ("" if show_all else ". For baselines and the papers' settings, add --all.")
     )
+
+
+@app.command(context_settings=_TAKES_SETTINGS)
+def example(
+    context: typer.Context,
+    recipe: Annotated[str, typer.Option(metavar="NAME|FILE", help="See: icl recipes")],
+    index: Annotated[int, typer.Option(help="Which test example, counted from 0.")] = 0,
+    allow: Allow = None,
+) -> None:
+    """Print an example of a recipe's task, with its answers. Change the task with --data.key=value."""
+    from icl_lightning.run.recipe import load_recipe
+
+    say(icl.show_example(load_recipe(recipe, config.parse_flags(context.args), allow or []).task(), index))
 
 
 @app.command(context_settings=_TAKES_SETTINGS)
@@ -235,6 +250,7 @@ def export(
     run: Run,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="A new file. By default, standard output.")] = None,
     evaluation: Annotated[str, typer.Option(help="The evaluation whose examples are predicted.")] = "standard",
+    recipe: Recipe = None,
     step: Step = None,
     allow: Allow = None,
 ) -> None:
@@ -242,7 +258,8 @@ def export(
     if what == "curves":
         sys.stdout.writelines(icl.export_curves(run, out))
     else:
-        sys.stdout.writelines(icl.export_predictions(run, out, evaluation=evaluation, step=step, allow=allow or []))
+        opened = icl.load_run(run, step=step, allow=allow or [], recipe=recipe)
+        sys.stdout.writelines(icl.export_predictions(opened, out, evaluation=evaluation))
 
 
 app.command()(generate)

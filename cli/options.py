@@ -1,16 +1,29 @@
 """Arguments and options that several commands share."""
 
+import re
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or pretrained:NAME.")]
+
+def _with_typed_models(names: list[str] | None) -> list[str]:
+    """To type a language model's name anywhere in a command is to allow it."""
+    return [*(names or []), *re.findall(r"""\bhf:[^\s,"'\]}]+""", " ".join(sys.argv))]
+
+
+Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, pretrained:NAME, or hf:NAME.")]
+Recipe = Annotated[str | None, typer.Option(metavar="NAME|FILE", help="For hf:NAME, the task and the evaluations.")]
 Step = Annotated[int | None, typer.Option(help="Use the checkpoint kept at this step, not the latest.")]
 NewFolder = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder. By default, in the run or runs/.")]
 Allow = Annotated[
     list[str] | None,
-    typer.Option(metavar="MODULE", help="Let the recipe import this module: installed, or a file beside the recipe."),
+    typer.Option(
+        metavar="MODULE",
+        help="Let the recipe import this module: installed, or a file beside the recipe. Or let it load hf:NAME.",
+        callback=_with_typed_models,
+    ),
 ]
 Index = Annotated[int | None, typer.Option(help="Do only this run, counted from 0, as in an array job.")]
 Jobs = Annotated[int | None, typer.Option(help="Runs at once. By default, one for each core or GPU.")]

@@ -67,6 +67,9 @@ from .families.induction.markov import MarkovTask as MarkovTask
 from .families.induction.markov import UnigramSolver as UnigramSolver
 from .families.induction.recall import MultiQueryRecallTask as MultiQueryRecallTask
 from .families.induction.recall import RecallSolver as RecallSolver
+from .families.induction.repeats import RepeatedTokensTask as RepeatedTokensTask
+from .families.language.model import LanguageModel as LanguageModel
+from .families.language.text import show_example as show_example
 from .families.length import rasp as rasp
 from .families.length.algorithms import BinarySumTask as BinarySumTask
 from .families.length.algorithms import CopyTask as CopyTask
@@ -217,3 +220,5 @@ from .run.sweeps.compare import compare as compare
 from .run.sweeps.stored_sweep import load_sweep as load_sweep
 from .run.sweeps.suite import reproduce as reproduce
 from .run.sweeps.sweep import sweep as sweep
+
+def adapters() -> dict[str, type[LanguageModel]]: ...

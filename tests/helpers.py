@@ -65,11 +65,11 @@ class Echo(Task):
 
 
 def public_subclasses(base):
-    """The exported classes of a plug point that can be built."""
+    """The exported classes of a plug point that can be built from settings alone. A language model needs its files."""
     exported = [getattr(icl_lightning, name) for name in icl_lightning.__all__]
     found = [each for each in exported if inspect.isclass(each) and issubclass(each, base)]
     assert found
-    return [each for each in found if not inspect.isabstract(each)]
+    return [each for each in found if not inspect.isabstract(each) and each is not icl_lightning.LanguageModel]
 
 
 def plain_trainer(**arguments):

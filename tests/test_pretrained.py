@@ -1,6 +1,5 @@
 """The shipped weights: what they do on fresh examples, and that they stand wherever a run folder does."""
 
-import math
 import re
 import runpy
 import shutil
@@ -153,21 +152,3 @@ assert few > 2 * many
     nbclient.execute(notebook, cwd=".")
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
     assert sum("image/png" in each for each in shown) == 3
-
-
-@pytest.mark.slow
-def test_a_language_model_is_scored_beside_ours(capsys):
-    example, name = runpy.run_path(str(ROOT / "examples/language_model.py")), "distilbert/distilgpt2"
-    try:
-        solver = example["OnRegression"](name)
-    except OSError:
-        pytest.skip(f"{name} cannot be downloaded")
-    # The same example again and again, which any language model continues.
-    assert float(solver.last_answer(torch.tensor([[0.3, -1.2, 2.5]] * 9))) == pytest.approx(2.5, abs=0.3)
-    fact = torch.nn.functional.one_hot(torch.tensor([2, 7, 11]), 16).flatten()
-    assert example["OnAlgebra"](name).last_answer(fact.expand(9, -1)).argmax() == 11
-
-    example["main"](name, examples=4)
-    scores = re.findall(r"^(\w+) .* (ours|solver|language model) +(\S+) \(", capsys.readouterr().out, re.MULTILINE)
-    assert len(scores) == 12 and all(math.isfinite(float(value)) for *_, value in scores)
-    assert ("linear", "solver", "0.000") in scores and ("copy", "ours", "1.000") in scores

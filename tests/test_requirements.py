@@ -33,7 +33,10 @@ def declared(requirements):
 
 
 def test_the_package_declares_exactly_what_it_imports():
-    assert imported("icl_lightning", "cli") - OPTIONAL == declared(PROJECT["dependencies"])
+    language = declared(PROJECT["optional-dependencies"]["language"])
+    assert imported("icl_lightning", "cli") - OPTIONAL == declared(PROJECT["dependencies"]) | language
+    others = [path for path in (ROOT / "icl_lightning").glob("*/**/") if "language" not in path.parts[-2:]]
+    assert not language & imported("cli", *(path for path in others if path.name != "families"))
 
 
 def test_the_dev_extra_declares_what_the_rest_imports():

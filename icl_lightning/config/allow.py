@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from itertools import filterfalse
 from pathlib import Path
 from pkgutil import resolve_name
 from types import ModuleType
@@ -16,7 +17,7 @@ from icl_lightning.config.hints import Kinds
 from icl_lightning.errors import UsageError, is_users_file, root_cause, suggest
 
 Allow = Sequence[str | type] | str | type
-"""Modules that a recipe may import, by name, and classes that it may use."""
+"""Modules that a recipe may import, by name, classes that it may use, and models that it may load, as `hf:NAME`."""
 
 _LIGHTNING = [
     "lightning.pytorch.callbacks",
@@ -44,7 +45,8 @@ class Imports:
         self.classes = {class_path(entry): entry for entry in entries if isinstance(entry, type)}
         self.files: dict[str, Path] = {}
         self.modules: dict[str, ModuleType] = {}
-        for name in self.names:
+        self.packages = list(filterfalse(adapter_of, self.names))
+        for name in self.packages:
             if not _is_import_path(name):
                 raise UsageError(f"--allow takes a module's name, such as my_task, but got '{name}'.")
             top = name.partition(".")[0]
@@ -75,7 +77,7 @@ class Imports:
         sys.modules.update(self.modules)  # Another run may have loaded its own file of the same name since.
         if path in self.classes:
             return self.classes[path]
-        allowed = [*self.names, "torch.nn"]
+        allowed = [*self.packages, "torch.nn"]
         # A logger may write files or reach a service, so Lightning's classes go only where the Trainer takes them.
         if any(base.__module__.startswith("lightning.") for base in bases):
             allowed += _LIGHTNING
@@ -103,6 +105,15 @@ class Imports:
             f"{key} names {path}, which would run code from '{module}'. "
             f"If you trust it, add --allow {module} (in Python, allow=['{module}'])."
         )
+
+    def pinned(self, name: str, key: str) -> str:
+        """Another library's model, with its revision. Finding that is a download, so the user must have named it."""
+        if (model := name.partition("@")[0]) not in [allowed.partition("@")[0] for allowed in self.names]:
+            raise UsageError(
+                f"{key} names {model}, which would be downloaded and run. "
+                f"If you want that, add --allow {model} (in Python, allow=['{model}'])."
+            )
+        return adapter_of(name).pinned(name)
 
     def _by_name(self, name: str, bases: Kinds, allowed: list[str], key: str) -> Any:
         """Our own class comes first, then the user's, then a library's. One of ours may be of the wrong kind."""
@@ -133,6 +144,12 @@ class Imports:
             f"there is no class '{name}' in {file or module}. {suggest(name, classes)} "
             f"In Python, a class that is defined elsewhere can be passed as allow=[{name}]."
         )
+
+
+def adapter_of(name: object) -> Any:
+    """The class for a name such as `hf:NAME`, if it is one. A URL is none."""
+    prefix = isinstance(name, str) and re.match(r"(\w+):(?!//)", name)
+    return prefix and icl_lightning.adapters().get(prefix[1])
 
 
 def users_files(names: Iterable[str], loaded: Mapping[str, Path]) -> dict[str, Path]:

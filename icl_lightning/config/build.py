@@ -11,7 +11,7 @@ from typing import Any, Union, get_args
 from jsonargparse import ArgumentError, ArgumentParser
 from torch import nn
 
-from icl_lightning.config.allow import Imports
+from icl_lightning.config.allow import Imports, adapter_of
 from icl_lightning.config.describe import class_path, constructor_call, describe, has_plain_form, is_unrecorded
 from icl_lightning.config.hints import (
     LEAVES,
@@ -134,6 +134,8 @@ class Instantiator:
         return converted
 
     def _leaf(self, node: Any, options: Options, kinds: Kinds, key: str) -> Any:
+        if adapter_of(node):
+            return self.imports.pinned(node, key)
         if isinstance(node, str) and (type in kinds or Callable in kinds) and ("." in node or str not in kinds):
             found = self.find(node, (object,), key)
             return found if self.builds else node
@@ -152,6 +154,8 @@ class Instantiator:
     def _object(self, node: Config, bases: Kinds, key: str, default: Any, supplied: Config) -> Any:
         short = dict(node)  # What is left are arguments that stand beside `class_path`.
         path = short.pop("class_path", None)
+        if adapter := adapter_of(path):  # `hf:NAME` is short for its class with that name.
+            path, short["name"] = class_path(adapter), path
         declared, free = short.pop("init_args", None) or {}, short.pop("dict_kwargs", None) or {}
         cls, inherited = self._class(path, bases, key, default)
         if not (isinstance(declared, dict) and isinstance(free, dict)):

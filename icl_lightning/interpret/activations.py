@@ -27,6 +27,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+import icl_lightning as icl
 from icl_lightning.core.contracts import Batch, call
 from icl_lightning.core.passes import evaluating
 from icl_lightning.errors import UsageError, check_range, suggest
@@ -77,7 +78,9 @@ def _add_hooks(model: nn.Module, batch: Batch, visitor: Visitor, patterns: bool,
     def after(kind: str, _: nn.Module, __: Any, output: Tensor) -> Tensor:
         return show(kind, output)
 
-    blocks = {block: (block.attention, block.mlp) for block in model.modules() if isinstance(block, Block)}
+    blocks: Any = {block: (block.attention, block.mlp) for block in model.modules() if isinstance(block, Block)}
+    for adapter in icl.adapters().values():
+        blocks |= undo.enter_context(adapter.blocks_in(model))
     points = {point: (path.rpartition(".")[2], False) for path, point in model.named_modules()}
     for block, (mixer, mlp) in blocks.items():
         undo.enter_context(block.register_forward_pre_hook(enter))

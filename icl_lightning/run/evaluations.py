@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import torch
 
@@ -36,9 +37,15 @@ def setups(
     model, solvers = model.to(device).eval(), recipe.solvers(name)
     for shifted_name, task in shifted_tasks(recipe, name):
         task = task.for_model(model)
-        check_spec(built_for, task.spec, f"The task of the evaluation '{shifted_name}'")
+        model, solvers = adapted(model, task), {key: adapted(solver, task) for key, solver in solvers.items()}
+        check_spec(model.spec, task.spec, f"The task of the evaluation '{shifted_name}'")
         options = {key: evaluation[key] for key in ("examples", "split", "samples", "temperature")}
         yield Setup(task, model, solvers, name=shifted_name, **options)
+
+
+def adapted(predictor: Any, task: Task) -> Any:
+    """A predictor that was trained on none of our tasks, such as a language model, is told of each."""
+    return predictor.for_task(task) if hasattr(predictor, "for_task") else predictor
 
 
 def shifted_tasks(recipe: Recipe, name: str) -> Iterator[tuple[str, Task]]:

@@ -1,5 +1,6 @@
 """A stored run: opening it, evaluating it again, and exporting from it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count, islice
@@ -12,7 +13,7 @@ from einops import rearrange
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from icl_lightning.config.allow import Allow
+from icl_lightning.config.allow import Allow, adapter_of
 from icl_lightning.config.read import Overrides, pairs
 from icl_lightning.config.yaml_text import read_mapping
 from icl_lightning.core.checkpoints import Checkpoint, as_checkpoint, load_weights, read_checkpoint
@@ -25,7 +26,7 @@ from icl_lightning.errors import UsageError, suggest
 from icl_lightning.files import write_atomically
 from icl_lightning.report.panels import UsersAxes
 from icl_lightning.report.results_file import csv_line
-from icl_lightning.run.evaluations import Setup, default_device, dry_run, score, setups
+from icl_lightning.run.evaluations import Setup, adapted, default_device, dry_run, score, setups
 from icl_lightning.run.folder import RunFolder, Scalar
 from icl_lightning.run.monitoring import tracked_split
 from icl_lightning.run.pretrained import PREFIX, pretrained_name
@@ -136,7 +137,7 @@ class Run:
         return replace(results, verdicts=judge(recipe.expectations, rows) if unchanged else [])
 
     def _checkpoint(self, step: int) -> Checkpoint:
-        return {"trained_on": self.model.trained_on, **read_step(self._folder, step)}
+        return {"trained_on": self.model.trained_on, **_weights(self.model, self._folder, step)}
 
     def plot(self, metric: str | None = None, evaluation: str | None = None, *, ax: UsersAxes = None) -> Figure:
         """A figure of a metric, by default the first, with a panel for each evaluation unless one is named.
@@ -163,12 +164,25 @@ class Run:
 
 
 def load_run(
-    path: Path | str, *, step: int | None = None, allow: Allow = (), overrides: Overrides | None = None
+    path: Path | str,
+    *,
+    step: int | None = None,
+    allow: Allow = (),
+    overrides: Overrides | None = None,
+    recipe: Any = None,
 ) -> Run:
     """Open a run folder, or `pretrained:NAME`, at its latest checkpoint or at a kept `step`.
 
     It imports no module of the run's own unless `allow` names it. `overrides` give back what has no plain form.
+    `hf:NAME` opens as a run of the `recipe`, in which that language model stands for the trained one.
     """
+    if adapter := adapter_of(name := Path(path).as_posix()):
+        allow = [name, *([allow] if isinstance(allow, str | type) else allow)]
+        recipe, changes = adapter.in_recipe(name, recipe, allow)
+        folder = RunFolder(Path("runs", re.sub(r"\W+", "-", name)))
+        return open_run(folder, load_recipe(recipe, [*changes, *pairs(overrides)], allow), step)
+    if recipe:
+        raise UsageError(f"{path} has a recipe of its own. Only hf:NAME takes one.")
     folder = RunFolder(path)
     run = open_run(folder, stored_recipe(folder, overrides, allow), step)
     if run.results and not overrides:
@@ -183,8 +197,9 @@ def stored_recipe(folder: RunFolder, overrides: Overrides | None = None, allow: 
 
 
 def open_run(folder: RunFolder, recipe: Recipe, step: int | None = None) -> Run:
-    task, checkpoint = recipe.task(), read_step(folder, step)
-    model = recipe.model(task.spec)
+    task = recipe.task()
+    model = adapted(recipe.model(task.spec), task)
+    checkpoint = _weights(model, folder, step)
     load_weights(model, checkpoint)
     if "trained_on" not in checkpoint:
         model.remember(earlier_training(task))
@@ -199,6 +214,11 @@ def open_run(folder: RunFolder, recipe: Recipe, step: int | None = None) -> Run:
         _is_pinned=step is not None,
         _folder=RunFolder(folder.path.absolute()),
     )
+
+
+def _weights(model: Model, folder: RunFolder, step: int | None) -> Checkpoint:
+    """An adapter brings weights of its own."""
+    return {"state_dict": {}, "global_step": 0} if hasattr(model, "for_task") and not step else read_step(folder, step)
 
 
 def earlier_training(task: Task) -> Tensor:

@@ -6,6 +6,7 @@
 In `facts`, a position holds three one-hot vectors: its own x and y, and the answer to the position before.
 """
 
+from string import ascii_letters
 from typing import Literal, NamedTuple
 
 import torch
@@ -32,6 +33,12 @@ class FactLayout(NamedTuple):
     def answers(self) -> slice:
         """The positions at which a fact's answer is predicted."""
         return slice(3, None, 5) if self.format == "tokens" else slice(None)
+
+    @property
+    def texts(self) -> list[str]:
+        """Of each class. A symbol is a letter or, if there are too many for that, a letter and a digit."""
+        names = ascii_letters if self.symbols <= 52 else [letter + digit for digit in "12" for letter in ascii_letters]
+        return [*(f" {name}" for name in names[: self.symbols]), ",", " =", " _"][: self.classes]
 
     def length(self, facts: int) -> int:
         return 5 * facts - 1 if self.format == "tokens" else facts

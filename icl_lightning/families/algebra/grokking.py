@@ -2,8 +2,10 @@
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from icl_lightning import DatasetTask, check_range
+from icl_lightning.families.algebra.words import numerals
 
 
 class ModularAdditionTask(DatasetTask):
@@ -12,6 +14,9 @@ class ModularAdditionTask(DatasetTask):
     Args:
         modulus: The table has so many rows and columns. The other arguments are those of `DatasetTask`.
     """
+
+    shots = 8
+    """A language model gets so many solved examples, which show it the modulus."""
 
     def __init__(
         self,
@@ -34,3 +39,12 @@ class ModularAdditionTask(DatasetTask):
             eval_seed=eval_seed,
             validation_examples=validation_examples,
         )
+        self.modulus = modulus
+
+    def as_text(self, inputs: Tensor) -> list[str]:
+        """Such as `12 + 40 =`."""
+        texts = [*numerals(self.modulus), " ="]
+        return [" +" * (position == 1) + texts[token] for position, token in enumerate(inputs.tolist())]
+
+    def answer_texts(self) -> list[str]:
+        return numerals(self.modulus)

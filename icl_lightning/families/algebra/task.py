@@ -175,6 +175,17 @@ class AlgebraTask(Task):
         scored[:, -1] = True
         return Batch(inputs, targets, scored, latents=worlds.flatten(1))
 
+    def as_text(self, inputs: Tensor) -> list[str]:
+        """Facts such as `a b = c,` in either format."""
+        texts = self.layout.texts
+        if self.layout.format == "tokens":
+            return [texts[token] for token in inputs.tolist()]
+        facts = [[texts[symbol] for symbol in fact] for fact in inputs.unflatten(1, (3, -1)).argmax(dim=2).tolist()]
+        return [f"{before}," * (index > 0) + f"{x}{y} =" for index, (x, y, before) in enumerate(facts)]
+
+    def answer_texts(self) -> list[str]:
+        return self.layout.texts
+
     def members(self, batch: Batch) -> Tensor:
         """Booleans (example, fact, class): the symbols of the structure that each fact is about."""
         assert batch.latents is not None

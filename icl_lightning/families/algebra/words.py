@@ -31,6 +31,8 @@ class StateTask(Task):
     """
 
     axis = "input length"
+    shots = 8
+    """A language model gets so many solved examples, since a sequence does not show what is asked."""
 
     def __init__(self, *, length: int = 16, test_length: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -68,6 +70,20 @@ class StateTask(Task):
 
     def sample_held_out(self, count: int, rng: torch.Generator, index: int) -> Batch:
         return self.sample(count, rng, {"length": self.test_length})
+
+    def as_text(self, inputs: Tensor) -> list[str]:
+        """Such as `> 3 + 4 * 2`, or `> 1 2 2 0` for a word."""
+        start, values = self.sizes
+        texts = dict(enumerate([*numerals(values), " +", " -", " *"])) | {start: ">"}
+        return [texts.get(token, f" #{token}") for token in inputs.tolist()]
+
+    def answer_texts(self) -> list[str]:
+        return [f" ={numeral}" for numeral in numerals(self.sizes[1])]
+
+
+def numerals(count: int) -> list[str]:
+    """The numbers from 0, each after a space. All have one width, so that none starts another."""
+    return [f" {number:0{len(str(count - 1))}}" for number in range(count)]
 
 
 class WordProblemTask(StateTask):

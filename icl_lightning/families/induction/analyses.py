@@ -38,15 +38,17 @@ _MAX_WEIGHTS = 2**20  # In one head's attention maps at a time.
 
 
 @torch.no_grad()
-def induction(run: Run, *, evaluation: str | None = None, examples: int = 512) -> Report:
+def induction(run: Run, *, evaluation: str | None = None, examples: int | None = None) -> Report:
     """Score each head as a previous-token head and an induction head, and ablate the best beside other heads.
 
     Args:
         evaluation: The recipe's evaluation whose sequences are used. By default, the standard one.
-        examples: Validation sequences to score the heads on, and test sequences to ablate them on.
+        examples: Validation sequences to score the heads on, and test sequences to ablate them on. By default 512, or
+            the evaluation's if it has fewer.
     """
     setup = run.setup(evaluation)
     task, model, *_ = setup
+    examples = min(512, setup.examples or 512) if examples is None else examples
     if task.spec.inputs != "tokens" and not isinstance(task, BurstyTask):
         raise UsageError(f"This analysis needs tokens or a BurstyTask, but {type(task).__name__} has vectors.")
     scores, mean_outputs = _score_heads(model, task, examples)
@@ -86,13 +88,13 @@ def _score_heads(model: nn.Module, task: Task, examples: int) -> tuple[list[Row]
             found = {name: each.float().cpu() for name, each in capture(model, batch, ["*.pattern", "*.heads"]).items()}
             layers = [name.removesuffix(".pattern") for name in found if name.endswith(".pattern")]
             tokens = found[f"{layers[0]}.pattern"].shape[-1]
-            keys, present = _role_keys(task, batch, tokens)
+            keys, present = _role_keys(model, task, batch, tokens)
             total += int(present.sum())
             for layer in layers:
                 sums[f"{layer}.heads"] = sums.get(f"{layer}.heads", 0) + found[f"{layer}.heads"][present].sum(dim=0)
                 for head, pattern in enumerate(found[f"{layer}.pattern"].unbind(dim=1)):
                     _add_shares(means, f"head {layer}.{head}", pattern, keys, layer=layer, head=head)
-            _add_shares(means, "uniform", torch.ones(len(part), tokens, tokens).tril(), keys)
+            _add_shares(means, "uniform", present[:, None].expand(-1, tokens, -1).tril().float(), keys)
     if not (rows := means.rows()):
         raise UsageError("No scored token repeats an earlier one, so an induction head has nowhere to attend.")
     return Rows(rows, Count(scored, task.left_out("validation"))), {
@@ -100,17 +102,25 @@ def _score_heads(model: nn.Module, task: Task, examples: int) -> tuple[list[Row]
     }
 
 
-def _role_keys(task: Task, batch: Batch, tokens: int) -> tuple[dict[str, Tensor], Tensor]:
+def _role_keys(model: nn.Module, task: Task, batch: Batch, tokens: int) -> tuple[dict[str, Tensor], Tensor]:
     """Booleans: for each role, where its heads attend (example, query, key); and the tokens that are not padding."""
     symbols = batch.latents if isinstance(task, BurstyTask) else batch.inputs
     assert symbols is not None
-    scored, (present, _) = batch.scored, task.spec.regions(batch.inputs)
-    if tokens > scored.shape[1]:
-        # Interleaved: each label has a token of its own, which is not scored and matches none.
-        symbols, scored, present = (
-            rearrange([each, torch.full_like(each, fill)], "kind example position -> example (position kind)")[:, :-1]
-            for each, fill in ((symbols, -1), (scored, False), (present, True))
-        )
+    # A position may have several tokens, as when labels are interleaved. Only the one that predicts matches another.
+    examples, length = batch.scored.shape
+    evenly = (torch.arange(length) * (tokens - 1) // max(length - 1, 1)).expand(examples, -1)
+    places = getattr(model, "answer_tokens", evenly)
+    has_token = F.pad(places.diff() != 0, (1, 0), value=True)
+
+    def by_token(values: Tensor, elsewhere: Tensor) -> Tensor:
+        return elsewhere.index_put((has_token.nonzero()[:, 0], places[has_token]), values[has_token])
+
+    in_text = (places[:, :1] <= torch.arange(tokens)) & (torch.arange(tokens) <= places.amax(dim=1, keepdim=True))
+    symbols = by_token(symbols, symbols.new_full(in_text.shape, -1))
+    scored, present = (
+        by_token(batch.scored, torch.zeros_like(in_text)),
+        by_token(task.spec.regions(batch.inputs)[0], in_text),
+    )
     induction = follows_match(symbols) & scored.unsqueeze(-1)
     # The circuit needs a previous-token head only at the tokens that the induction head reads.
     previous_token = torch.diag_embed(induction.any(dim=1)[:, 1:], offset=-1)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from icl_lightning import Batch, Score, Spec, Task, TaskSolver, UsageError, check_range, generator, suggest
-from icl_lightning.families.induction.common import SURE
+from icl_lightning.families.induction.common import SURE, words
 
 MAX_CLASSES = 2**16
 MAX_DIMS = 1024
@@ -142,6 +142,15 @@ class BurstyTask(Task):
 
     def score(self, predictions: Tensor, batch: Batch) -> dict[str, Score]:
         return {"accuracy": super().score(predictions, batch)["accuracy"]._replace(x=None)}
+
+    def as_text(self, inputs: Tensor) -> list[str]:
+        """Lines of `4 7 1 = word`, with a digit for each coordinate, in steps of half a standard deviation."""
+        items = (5 + 2 * self.dims**0.5 * inputs[:, : self.dims]).clamp(0, 9).long().tolist()
+        labels = [words(self.labels)[label] + "\n" for label in inputs[1:, self.dims :].argmax(dim=1).tolist()]
+        return [f"{label} {' '.join(map(str, item))} =" for label, item in zip(["", *labels], items, strict=True)]
+
+    def answer_texts(self) -> list[str]:
+        return words(self.labels)
 
 
 class InContextSolver(TaskSolver[BurstyTask]):

@@ -13,7 +13,7 @@ from einops import rearrange
 from torch import Tensor
 
 from icl_lightning import Batch, Score, Spec, Task, TaskSolver, check_range
-from icl_lightning.families.induction.common import example_means, follows_match
+from icl_lightning.families.induction.common import example_means, follows_match, words
 
 MAX_STATES = 256
 MAX_LENGTH = 4096
@@ -84,6 +84,13 @@ class MarkovTask(Task):
             "kl_to_unigram": Score(example_means(divergence(self.unigram(batch.inputs)), scored)),  # Not the optimum.
             "kl_to_truth": Score(divergence(truth)[scored], scored.nonzero()[:, 1], higher_is_better=False),
         }
+
+    def as_text(self, inputs: Tensor) -> list[str]:
+        """A word for each state."""
+        return [words(self.states)[state] for state in inputs.tolist()]
+
+    def answer_texts(self) -> list[str]:
+        return words(self.states)
 
     def unigram(self, inputs: Tensor) -> Tensor:
         """Probabilities (example, position, state): how often each state has come so far, plus one."""

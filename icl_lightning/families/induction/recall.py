@@ -13,7 +13,7 @@ from einops import rearrange
 from torch import Tensor
 
 from icl_lightning import Batch, Score, Spec, Task, TaskSolver, UsageError, check_range
-from icl_lightning.families.induction.common import SURE, example_means, follows_match
+from icl_lightning.families.induction.common import SURE, example_means, follows_match, words
 
 MAX_PAIRS = 1024
 MAX_SYMBOLS = 8192
@@ -110,6 +110,16 @@ class MultiQueryRecallTask(Task):
             inputs[:, :pairs].scatter_(-1, self.keys + values.unsqueeze(-1), 1)
         before = (inputs.shape[1] - pairs, 0)
         return Batch(inputs, F.pad(values.gather(1, order), before), F.pad(torch.ones_like(keys).bool(), before))
+
+    def as_text(self, inputs: Tensor) -> list[str]:
+        """A word for each key and each value."""
+        names = words(self.keys + self.values + 1)
+        if self.format == "tokens":
+            return [names[token] for token in inputs.tolist()]
+        return ["".join(names[symbol] for symbol in pair.nonzero()[:, 0].tolist()) for pair in inputs]
+
+    def answer_texts(self) -> list[str]:
+        return words(self.keys + self.values + 1)[self.keys : -1]
 
     def example_x(self, batch: Batch) -> Tensor:
         return batch.scored.sum(dim=-1)

@@ -53,6 +53,8 @@ def gradient(run: icl.Run, *, examples: int = 256) -> icl.Report:
     for batch in setup.batches(examples):
         inputs = batch.inputs.clone().requires_grad_()
         predictions = icl.patch(setup.model, batch._replace(inputs=inputs), {})
+        if not predictions.requires_grad:
+            raise icl.UsageError("This model's predictions have no gradient in its inputs, as when it reads text.")
         for seen in range(1, task.points):
             (slope,) = torch.autograd.grad(predictions[:, seen].sum(), inputs, retain_graph=True)
             xs, ys = batch.inputs[:, :seen, :-1].double(), batch.targets[:, :seen].double()

@@ -23,6 +23,8 @@ MAX_POINTS = 4096
 MAX_POOL_NUMBERS = 2**30
 _POOL_KEYS = {"functions": 3, "prompts": 4}  # Past those of the splits.
 _SCALES = {"third": 1 / 3, "half": 1 / 2, "twice": 2, "thrice": 3}
+_WRITTEN_ZERO, _WRITTEN_UNIT, _WRITTEN = 50, 10, range(10, 91)  # As text, every number has two digits.
+_SIGNS = [" no", " yes"]
 
 
 class FunctionTask(Task):
@@ -130,6 +132,27 @@ class FunctionTask(Task):
     def label_mean_square(self) -> float:
         """What errors are divided by."""
         return self.functions.mean_square(self.dims) * (self.input_scale * self.weight_scale) ** 2
+
+    def as_text(self, inputs: Tensor) -> list[str]:
+        """Lines of `61 45 52 = 38`. A number z standard deviations from 0 is written as 50 + 10 z, from 10 to 90."""
+
+        def written(deviations: Tensor) -> Any:
+            return (_WRITTEN_ZERO + _WRITTEN_UNIT * deviations).round().clamp(_WRITTEN[0], _WRITTEN[-1]).long().tolist()
+
+        points, ys = written(inputs[:, :-1] / self.input_scale), inputs[1:, -1]
+        if self.functions.classifies:
+            labels = [f"{_SIGNS[y > 0]}\n" for y in ys.tolist()]
+        else:
+            labels = [f" {y}\n" for y in written(ys / self._label_deviation)]
+        return [f"{label} {' '.join(map(str, point))} =" for label, point in zip(["", *labels], points, strict=True)]
+
+    def answer_texts(self) -> list[str] | dict[str, float]:
+        step = self._label_deviation / _WRITTEN_UNIT
+        return _SIGNS if self.functions.classifies else {f" {y}": (y - _WRITTEN_ZERO) * step for y in _WRITTEN}
+
+    @property
+    def _label_deviation(self) -> float:
+        return (self.label_mean_square + self.noise**2) ** 0.5
 
     def pooled_functions(self, device: torch.device | str = "cpu") -> Tensor:
         """The functions (function, parameter) that training draws from, which depend on the seed alone."""

@@ -64,7 +64,7 @@ def test_a_circuit_that_is_wired_by_hand_is_found_and_confirmed(induction_heads)
 def test_an_induction_head_would_read_the_labels_of_the_querys_class(step, stride):
     task = icl.BurstyTask(classes=4, labels=2, items=5, bursty_share=0.5, batch_size=1)
     batch = task.batch("train", step)
-    keys, _ = _role_keys(task, batch, 5 * stride + 1)
+    keys, _ = _role_keys(None, task, batch, 5 * stride + 1)
     *classes, query = batch.latents[0].tolist()
     labels = [stride * item + 1 for item, each in enumerate(classes) if each == query]
     assert keys["induction"][0].nonzero().tolist() == [[5 * stride, label] for label in labels]
