@@ -56,6 +56,7 @@ class _Buckets(nn.Module):
     def __init__(self, heads: int, settings: T5Positions) -> None:
         super().__init__()
         self.table, self.settings = nn.Embedding(2 * settings.buckets, heads), settings
+        nn.init.zeros_(self.table.weight)  # So a bucket that training never reaches adds no noise.
 
     def forward(self, query: Tensor, key: Tensor) -> Tensor:
         distance, buckets = (query - key).abs(), self.settings.buckets

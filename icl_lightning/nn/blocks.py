@@ -133,11 +133,11 @@ class Stack(nn.Module):
         return self.norm(hidden)
 
     def initialise(self, std: float) -> None:
-        """GPT-2's normal weights and zero biases. A user's mixer keeps the weights that it was built with."""
+        """GPT-2's normal weights and zero biases. A user's mixer, and any positions' bias, keeps its own."""
         layers = (block.get_submodule("attention") for block in self.blocks)
         kept = {part for layer in layers if not isinstance(layer, Layer) for part in layer.modules()}
         for name, module in self.named_modules():
-            if isinstance(module, nn.Linear | nn.Embedding) and module not in kept:
+            if isinstance(module, nn.Linear | nn.Embedding) and module not in kept and ".score_bias" not in name:
                 # What writes to the residual stream starts smaller, so that the stream does not grow with depth.
                 nn.init.normal_(
                     module.weight, std=std / (2 * len(self.blocks)) ** 0.5 if name.endswith(".out") else std

@@ -17,6 +17,7 @@ import icl_lightning as icl
 from icl_lightning.nn import Context, Layer
 from icl_lightning.nn.mixers import MixerName
 from icl_lightning.nn.sequence import CachedDecoder
+from icl_lightning.nn.support import open_zero_weights
 
 TASK = icl.AdditionTask(base=10, order="reversed_answer", format="next_token", length=4, unequal=True, batch_size=6)
 BIASES = [icl.ALiBiPositions(), icl.T5Positions(4, 9), icl.FIREPositions(3), icl.RelativePlaces()]
@@ -44,7 +45,7 @@ def build(positions, task=TASK, **settings):
     torch.manual_seed(0)
     kind = icl.LoopedTransformer if "halting" in settings else icl.Transformer
     settings = {"layers": 2, "width": 8, "heads": 2, "init_std": 0.3} | settings
-    return kind(task.spec, positions=positions, **settings).double().eval()
+    return open_zero_weights(kind(task.spec, positions=positions, **settings)).double().eval()
 
 
 def pairs(tokens):
@@ -287,3 +288,9 @@ def test_the_manuals_own_method_trains(icl):
     assert not torch.allclose(
         weights("run")["backbone.blocks.0.attention.score_bias.log_rates"], torch.tensor([-2.0, 1])
     )
+
+
+@pytest.mark.parametrize("positions", BIASES, ids=name)
+def test_a_bias_keeps_the_weights_that_it_was_built_with(positions):
+    small, large = (build(positions, init_std=std).backbone.blocks[0].attention.score_bias for std in (0.01, 1))
+    assert_close(small.state_dict(), large.state_dict())

@@ -11,7 +11,8 @@ from icl_lightning.families.length.arithmetic import MAX_SHORT
 from icl_lightning.nn import Context
 
 _FEW_TOKENS = 256  # Up to here, scores for all pairs of tokens cost less than finding the near ones.
-_GAIN = 8.0  # The biases must move by several units, in the small steps that suit the embeddings.
+_FIRST_SPREAD = 2.0  # The heads start out looking at different places.
+_GAIN = 2.0  # The biases must move by several units, in the small steps that suit the embeddings.
 
 
 def _task_places(positions: Positions, context: Context, spec: Spec) -> Tensor:
@@ -138,6 +139,7 @@ class _NearBias(nn.Module):
     def __init__(self, reach: int, heads: int) -> None:
         super().__init__()
         self.reach, self.table = reach, nn.Embedding(MAX_SHORT + 2 * reach + 1, heads)
+        nn.init.normal_(self.table.weight, std=_FIRST_SPREAD / _GAIN)
 
     def forward(self, query: Tensor, key: Tensor) -> Tensor:
         """Row 0 hides a key. Then come the negative places, and then the differences from `-reach` up."""
