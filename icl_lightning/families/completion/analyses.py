@@ -4,9 +4,15 @@ import math
 
 from icl_lightning import Count, Report, Rows, Run, TextTable
 from icl_lightning.families.completion.eagle_sweeps import TARGET_ERROR, run_sweeps
-from icl_lightning.families.completion.extraction import MIN_MATCH, extract_rule
+from icl_lightning.families.completion.extraction import MIN_MATCH, Extraction, extract_rule
 from icl_lightning.families.completion.figures import draw_convergence, draw_sweeps, draw_weights
 from icl_lightning.families.completion.model import CompletionTransformer
+from icl_lightning.families.completion.sketch_check import (
+    PUBLISHED_DIFFERENCE,
+    SketchCheck,
+    check_sketches,
+    sketch_rows,
+)
 
 _RULE = """
     A -= (eta / N) A A^T A        C -= (gamma / N) A A^T C
@@ -31,6 +37,30 @@ def extract(run: Run, *, examples: int = 1024) -> Report:
     task, model, *_ = run.setup()
     extraction = extract_rule(model, task, examples=examples)
     assert isinstance(model, CompletionTransformer)
+    checks = check_sketches(model)
+    printed = [*_describe_sketches(checks), *_describe_rule(extraction, model)]
+    if extraction.exploded:
+        printed.append(f"The model explodes on {extraction.exploded} of {examples} prompts, which are left out.")
+    errors = [[stage, _number(error)] for stage, error in extraction.errors.items()]
+    printed.append(TextTable(["weights", "error"], errors))
+    rows = Rows([*extraction.rows(), *sketch_rows(checks)], Count(examples - extraction.exploded))
+    return Report(rows, axis="layer", figures={"weights": draw_weights(model)}, printed=printed)
+
+
+def _describe_sketches(checks: list[SketchCheck]) -> list[str | TextTable]:
+    if not checks:
+        return []
+    header = ["layer", *(field.replace("_", " ") for field in vars(checks[0]))]
+    lines = [[str(number), *map(_number, vars(check).values())] for number, check in enumerate(checks, start=1)]
+    return [
+        "The paper's test of a sketch, on the weights as trained. The rule has 1, 1, 1 and 0, and the published "
+        f"difference is {PUBLISHED_DIFFERENCE}.",
+        TextTable(header, lines),
+        "Our own test, which puts simplified weights into the model:",
+    ]
+
+
+def _describe_rule(extraction: Extraction, model: CompletionTransformer) -> list[str | TextTable]:
     printed: list[str | TextTable] = []
     header, lines = ["layer", "match"], [[str(n), f"{match:.1%}"] for n, match in enumerate(extraction.matches, 1)]
     if extraction.found:
@@ -53,12 +83,7 @@ def extract(run: Run, *, examples: int = 1024) -> Report:
             f"Found no such structure as EAGLE's. It takes a match of {MIN_MATCH:.0%} in every layer, its signs, "
             "and structured weights that still predict."
         )
-    if extraction.exploded:
-        printed.append(f"The model explodes on {extraction.exploded} of {examples} prompts, which are left out.")
-    errors = [[stage, _number(error)] for stage, error in extraction.errors.items()]
-    printed += [TextTable(header, lines), TextTable(["weights", "error"], errors)]
-    rows = Rows(extraction.rows(), Count(examples - extraction.exploded))
-    return Report(rows, axis="layer", figures={"weights": draw_weights(model)}, printed=printed)
+    return [*printed, TextTable(header, lines)]
 
 
 def eagle(*, size: int = 240, seed: int = 0, max_iterations: int = 20_000) -> Report:

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from icl_lightning import Batch, Model, Row, Task, UsageError, check_range
 from icl_lightning.families.completion.model import CompletionTransformer, Products, Sketches
+from icl_lightning.families.completion.task import explodes
 
 MAX_PROMPTS = 65_536
 MIN_MATCH = 0.8
@@ -101,7 +102,7 @@ def extract_rule(model: Model, task: Task, *, examples: int = 1024) -> Extractio
     if not isinstance(model, CompletionTransformer):
         raise UsageError(f"A rule can be read only from a CompletionTransformer, but this is a {type(model).__name__}.")
     check_range("examples", examples, 1, MAX_PROMPTS)
-    fields = zip(*((each.inputs, each.targets, each.scored) for each in task.held_out("test", examples)), strict=True)
+    fields = zip(*((part.inputs, part.targets, part.scored) for part in task.held_out("test", examples)), strict=True)
     inputs, targets, scored = (torch.cat(field).to(model.device) for field in fields)
     batch = _without_explosions(model, Batch(inputs.to(model.reads), targets, scored))
     exploded = examples - len(batch.inputs)
@@ -136,7 +137,8 @@ def extract_rule(model: Model, task: Task, *, examples: int = 1024) -> Extractio
 
     sketches = [Sketches(*(basis[: model.columns, : model.sketch] for basis in pair if model.sketch)) for pair in bases]
     structured = [
-        model.rule_factors(s, *each).multiplied(model.reads) for s, each in zip(sketches, constants, strict=True)
+        model.rule_factors(pair, *steps).multiplied(model.reads)
+        for pair, steps in zip(sketches, constants, strict=True)
     ]
     errors["structured"] = error(structured)
     if not errors["structured"] <= max(2 * errors["trained"], float(model.loss(0 * batch.targets, batch))):
@@ -163,10 +165,9 @@ def extract_rule(model: Model, task: Task, *, examples: int = 1024) -> Extractio
 
 
 def _without_explosions(model: CompletionTransformer, batch: Batch) -> Batch:
-    """The prompts whose prediction stays within twice their largest entry. If none does, all of them."""
+    """The prompts on which the model does not explode. If there are none, all of them."""
     *_, state = model.states(batch)
-    predicted = model.read_out(state) * batch.scored.unsqueeze(-1)
-    bounded = predicted.abs().amax(dim=(1, 2)) <= 2 * batch.inputs.abs().amax(dim=(1, 2))
+    bounded = ~explodes(model.read_out(state), batch)
     return batch.select(bounded) if bounded.any() else batch
 
 
@@ -201,7 +202,8 @@ def effective_weights(model: CompletionTransformer) -> tuple[list[Products], lis
         sign = torch.where(einsum(query_key, "head column column -> head") < 0, -1, 1).view(-1, 1, 1)
         matrices = sign * query_key, sign * value_projection
         bases.append(Products(*(_basis(model, matrix[0]) for matrix in matrices)))
-        layers.append(Products(*(basis.mT @ each @ basis for each, basis in zip(matrices, bases[-1], strict=True))))
+        in_basis = (basis.mT @ matrix @ basis for matrix, basis in zip(matrices, bases[-1], strict=True))
+        layers.append(Products(*in_basis))
     return layers, bases
 
 

@@ -134,7 +134,7 @@ class _Filling:
             for number in getattr(layout, flag):
                 check_range(f"--{flag.replace('_', '-')}", number, 1, size)
         rows, columns = (
-            np.add(each, 1) for each in ((table.rows, table.columns) if table else map(range, stored.shape))
+            np.add(indices, 1) for indices in ((table.rows, table.columns) if table else map(range, stored.shape))
         )
         used_rows, used_columns = ~np.isin(rows, [*layout.skip_rows]), ~np.isin(columns, [*layout.skip_columns])
         self.used, self.rows, self.columns = np.ix_(used_rows, used_columns), rows[used_rows], columns[used_columns]
@@ -195,7 +195,7 @@ class _Filling:
                 f"row {self.rows[0]} could be a header with an empty corner, or data with a hole. "
                 "Give --header or --no-header."
             )
-        summaries = {row: each for row, each in summary_rows(self.matrix).items() if not self.kept[row]}
+        summaries = {row: summary for row, summary in summary_rows(self.matrix).items() if not self.kept[row]}
         self.unused_rows |= {
             self.rows[row]: f"a {name}" for row, (chance, name) in summaries.items() if chance < CERTAIN
         }
@@ -204,12 +204,12 @@ class _Filling:
                 "the fit needs complete rows of data, and there is none. Leave out columns with many holes, as in "
                 f"--skip-columns {self.columns[self.holes.sum(axis=0).argmax()]}."
             )
-        return fitted, {row: each for row, each in sorted(summaries.items()) if fitted[row]}
+        return fitted, {row: summary for row, summary in sorted(summaries.items()) if fitted[row]}
 
     def _check_rows(self, rows: np.ndarray, suspects: dict[int, Summary]) -> None:
         """Refuse, or warn of, those of the rows that may not be data."""
         may_have_header = self.may_have_header and rows[0] == 0
-        suspects = {int(rows.searchsorted(row)): each for row, each in suspects.items()}
+        suspects = {int(rows.searchsorted(row)): summary for row, summary in suspects.items()}
         for doubt in doubts(self.matrix[rows], suspects, self.intercept, may_have_header):
             if not (numbers := ",".join(str(self.rows[row]) for row in rows[doubt.rows] if not self.kept[row])):
                 continue
@@ -233,7 +233,7 @@ class _Filling:
 
         for column in self.table.text_columns[:_MOST_LISTED] if self.table else ():
             found = [_FIRST_NUMBER.search(self.table.cells[row - 1][column]) for row in self.rows[fitted] if self.table]
-            if all(found) and helps(np.array([float(each[0].replace(",", ".")) for each in found if each]), 0, 10):
+            if all(found) and helps(np.array([float(match[0].replace(",", ".")) for match in found if match]), 0, 10):
                 raise UsageError(
                     f"{self._name([column + 1])} is text, but the numbers in it would cut the error tenfold. "
                     f"Save plain numbers, or give --skip-columns {column + 1}."
@@ -291,7 +291,7 @@ class _Filling:
         return np.where(abs(fills - short) < 1e-12 * size, short, fills)
 
     def _describe_reading(self) -> list[str]:
-        unused = [each + 1 for each in self.table.unused_columns] if self.table else sorted(self.layout.skip_columns)
+        unused = [index + 1 for index in self.table.unused_columns] if self.table else sorted(self.layout.skip_columns)
         parts = [self._name(unused)] if unused else []
         parts += [f"row {row} ({reason})" for row, reason in sorted(self.unused_rows.items())]
         return [

@@ -56,11 +56,12 @@ def attend(state: Tensor, visible: Tensor, weights: Products) -> Tensor:
 
 
 class _Heads(nn.Module):
-    """One layer's weights."""
+    """One layer's weights: a set for each head, or the first head's for all of them."""
 
-    def __init__(self, reads: Tensor, key_rank: int, value_rank: int, init_std: float) -> None:
+    def __init__(self, reads: Tensor, key_rank: int, value_rank: int, init_std: float, shared: bool) -> None:
         super().__init__()
-        heads, read, columns = reads.shape
+        self.shared = shared
+        heads, read, columns = (reads[:1] if shared else reads).shape
         # The heads are stacked, so that the optimisers see matrices.
         self.query = nn.Parameter(init_std * torch.randn(heads * read, key_rank))
         self.key = nn.Parameter(init_std * torch.randn(heads * read, key_rank))
@@ -68,8 +69,18 @@ class _Heads(nn.Module):
         self.projection = nn.Parameter(init_std * torch.randn(heads * columns, value_rank))
 
     def forward(self, reads: Tensor) -> Products:
-        matrices = (getattr(self, name).unflatten(0, (len(reads), -1)) for name in Factors._fields)
-        return Factors(*matrices).multiplied(reads)
+        sets = 1 if self.shared else len(reads)
+        factors = Factors(*(getattr(self, name).unflatten(0, (sets, -1)) for name in Factors._fields))
+        if self.shared:
+            # A head counts the machines from its own, so each writes to itself what the first head writes to itself.
+            by_machine = reads @ factors.projection  # (machine, read, rank)
+            turned = [(reads.mT @ by_machine.roll(head, dims=0)).sum(dim=0) for head in range(len(reads))]
+            factors = factors._replace(projection=torch.stack(turned))
+        return factors.multiplied(reads)
+
+    def assign(self, factors: Factors) -> None:
+        kept = slice(1 if self.shared else None)
+        self.load_state_dict({name: matrix[kept].flatten(0, 1) for name, matrix in factors._asdict().items()})
 
 
 class CompletionTransformer(Model):
@@ -78,6 +89,7 @@ class CompletionTransformer(Model):
     Args:
         layers: The number of layers.
         machines: The number of heads. Each reads its share of the columns of A and B, and its copy of C and D.
+        shared_heads: Whether all machines have the same weights, as in the paper.
         sketch: The columns r of W_Q and W_K. W_V and W_P have r + n'. By default, all have as many as a head reads.
         init_std: The standard deviation of the first weights.
     """
@@ -90,6 +102,7 @@ class CompletionTransformer(Model):
         *,
         layers: int = 4,
         machines: int = 1,
+        shared_heads: bool = False,
         sketch: int | None = None,
         init_std: float = 0.05,
         **kwargs: Any,
@@ -106,13 +119,16 @@ class CompletionTransformer(Model):
         check_regime(self.columns, machines, sketch)
         if self.columns % machines:
             raise UsageError(f"machines must divide the {self.columns} columns of A, but is {machines}.")
+        if shared_heads and machines == 1:
+            raise UsageError("shared_heads cannot act on one head. Set machines too, or set shared_heads to false.")
+        self.shared_heads = shared_heads
 
         identity = torch.eye(self.columns + machines * spec.output_size)
         blocks = (identity[: self.columns], identity[self.columns :])
         reads = torch.cat([rearrange(b, "(head read) column -> head read column", head=machines) for b in blocks], 1)
         self.register_buffer("reads", reads, persistent=False)
         key_rank, value_rank = (sketch, sketch + spec.output_size) if sketch else (reads.shape[1], reads.shape[1])
-        self.layers = nn.ModuleList(_Heads(reads, key_rank, value_rank, init_std) for _ in range(layers))
+        self.layers = nn.ModuleList(_Heads(reads, key_rank, value_rank, init_std, shared_heads) for _ in range(layers))
 
     @classmethod
     @torch.no_grad()
@@ -144,7 +160,7 @@ class CompletionTransformer(Model):
     def assign(self, weights: Iterable[Factors]) -> None:
         """Set each layer's weights in turn."""
         for layer, factors in zip(self.layers, weights, strict=False):
-            layer.load_state_dict({name: matrix.flatten(0, 1) for name, matrix in factors._asdict().items()})
+            layer.assign(factors)  # type: ignore[operator]
 
     def rule_layers(self, batch: Batch, eta: float, gamma: float, sketches: Iterable[Sketches]) -> Iterator[Factors]:
         """The rule's weights for each layer in turn. It takes each norm from its own state."""
@@ -161,7 +177,8 @@ class CompletionTransformer(Model):
         if not a.square().sum().isfinite():
             raise UsageError("The model overflows on one of these prompts, so they have no norm. Try fewer examples.")
         a = rearrange(a, "prompt row (head column) -> prompt head row column", head=self.machines)
-        return squared_norm(a, sketch).amax(dim=0).flatten()
+        norms = squared_norm(a, sketch).amax(dim=0).flatten()
+        return norms.max().expand_as(norms) if self.shared_heads else norms
 
     def rule_factors(self, sketches: Sketches, a1: Tensor, a2: Tensor, a3: Tensor) -> Factors:
         """A layer with W_QK = diag(a1 S S^T, 0) and W_VP = diag(a2 T T^T, a3 I). The constants are (head,).
@@ -170,7 +187,7 @@ class CompletionTransformer(Model):
         """
         heads, read, _ = self.reads.shape
         own, hidden = self.columns // heads, self.spec.output_size
-        s, t = (torch.eye(own).to(self.reads) if each is None else each for each in sketches)
+        s, t = (torch.eye(own).to(self.reads) if sketch is None else sketch for sketch in sketches)
         key = F.pad(s, (0, 0 if self.sketch else hidden, 0, hidden)).expand(heads, read, -1)
         value = torch.block_diag(t, torch.eye(hidden).to(t)).expand(heads, read, -1)
         to_left = self.reads[:, :own].mT @ t

@@ -55,9 +55,9 @@ def summary_rows(matrix: np.ndarray) -> dict[int, Summary]:
         for direction, first in ((1, 0), (-1, 0), (1, 1), (-1, 1)):  # A header or a grand total may come first.
             rows = np.delete(np.arange(len(matrix)), [row for row in found if found[row].chance < CERTAIN])
             rows = rows[::direction][first:]
-            summaries = {int(rows[place]): each for place, each in search(matrix[rows, :_COLUMNS]).items()}
-            if not first or all(each.chance < CERTAIN / 10 for each in summaries.values()):
-                found |= {row: min(each, found.get(row, each)) for row, each in summaries.items()}
+            summaries = {int(rows[place]): summary for place, summary in search(matrix[rows, :_COLUMNS]).items()}
+            if not first or all(summary.chance < CERTAIN / 10 for summary in summaries.values()):
+                found |= {row: min(summary, found.get(row, summary)) for row, summary in summaries.items()}
     return found
 
 
@@ -88,7 +88,7 @@ def _last_summaries(matrix: np.ndarray) -> dict[int, Summary]:
         end = len(matrix) - count
         matches = dict(enumerate(_matches(matrix[:end], matrix[end:]), end))
         if (chance := min(matches.values()).chance * count**2) < CERTAIN:  # Bonferroni's bound over the rows tried.
-            return {row: Summary(chance, each.name) if each.name else each for row, each in matches.items()}
+            return {row: Summary(chance, match.name) if match.name else match for row, match in matches.items()}
         if count == 1 and matches[end].name:
             found = matches
     return found
@@ -140,7 +140,7 @@ def doubts(matrix: np.ndarray, suspects: dict[int, Summary], intercept: bool, ma
         given = matrix[rows][:, columns]  # These are hidden in turn, as each pattern would hide them.
         hidden = np.where(patterns, np.nan, matrix[rows, None]).reshape(-1, len(matrix.T))
         fit = regress(others, np.vstack([hidden, wanted]), intercept)
-        expected, errors, noise, freedom, leverage = (each[: given.size].reshape(given.shape) for each in fit[:5])
+        expected, errors, noise, freedom, leverage = (field[: given.size].reshape(given.shape) for field in fit[:5])
         miss, spread = np.where(leverage < np.inf, abs(given - expected), np.inf), deviations(others)[columns]
         if (miss <= rounding[columns]).all():
             continue  # A row that the others predict exactly changes no fill.
@@ -155,7 +155,7 @@ def doubts(matrix: np.ndarray, suspects: dict[int, Summary], intercept: bool, ma
             is_needed = is_influential and (is_large.any() or (miss == np.inf).any())
             if is_outlier.any() or is_needed or _looks_like_names(np.vstack([matrix[0], others[:_ROWS]]), is_poor):
                 yield Doubt(rows, "it could be a header of numbers")
-        if rows == [*suspects] and not all(each.name for each in suspects.values()):
+        if rows == [*suspects] and not all(summary.name for summary in suspects.values()):
             yield Doubt(rows, "it is not part of the sum or mean that stands beside it")
         elif rows == [*suspects] and (is_influential or len(rows) > 1 or rows[0] in (0, last)):
             yield Doubt(rows, f"it is close to the {suspects[rows[0]].name} of other rows")

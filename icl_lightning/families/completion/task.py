@@ -96,6 +96,23 @@ class CompletionTask(Task):
         return batch._replace(inputs=scale * batch.inputs, targets=scale * batch.targets)
 
     def score(self, predictions: Tensor, batch: Batch) -> dict[str, Score]:
+        """One prompt that explodes can decide the mean error, so the median and their share stand beside it.
+
+        A result is a mean over batches, so `median_error` is the mean of the medians of each 128 prompts.
+        """
+        counted = batch.scored.any(dim=1)
         # One value for each prompt: its rows share a matrix, so an interval over rows would be too narrow.
-        squared_errors = (predictions - batch.targets)[:, self.rows :].square().mean(dim=(1, 2))
-        return {"error": Score(squared_errors[batch.scored.any(dim=1)], higher_is_better=False, proportion=False)}
+        errors = (predictions - batch.targets)[counted, self.rows :].square().mean(dim=(1, 2))
+        in_order = errors.sort().values  # NaN comes last, where torch's median would return it.
+        middle = len(errors) // 2
+        return {
+            "error": Score(errors, higher_is_better=False, proportion=False),
+            "median_error": Score(in_order[middle : middle + 1], higher_is_better=False, proportion=False),
+            "exploded": Score(explodes(predictions, batch)[counted].float(), higher_is_better=False),
+        }
+
+
+def explodes(predictions: Tensor, batch: Batch) -> Tensor:
+    """Booleans (prompt,): whether a predicted entry is over twice the prompt's largest, or is no number."""
+    predicted = predictions.where(batch.scored.unsqueeze(-1), 0)
+    return ~(predicted.abs().amax(dim=(1, 2)) <= 2 * batch.inputs.abs().amax(dim=(1, 2)))

@@ -10,9 +10,12 @@ from icl_lightning import (
 )
 from icl_lightning.families.completion import extraction
 from icl_lightning.families.completion.model import Sketches
+from icl_lightning.families.completion.sketch_check import check_sketches
 from icl_lightning.report.results_file import read_results
 
-REGIMES = pytest.mark.parametrize("regime", [{}, {"machines": 3}, {"sketch": 5}], ids=str)
+REGIMES = pytest.mark.parametrize(
+    "regime", [{}, {"machines": 3}, {"machines": 3, "shared_heads": True}, {"sketch": 5}], ids=str
+)
 TASK = CompletionTask()
 
 
@@ -88,6 +91,26 @@ def test_extraction_tells_a_layer_that_changes_other_columns_than_it_attends_on(
     found = extract_rule(model, TASK, examples=128)
     assert found.found and (found.eta, found.gamma) == pytest.approx((1, 1.5), rel=1e-3)
     assert [layer.overlap for layer in found.layers] == [*[pytest.approx(1 / 4)] * 3, None]  # One column of four.
+
+
+def test_the_papers_check_of_a_sketch_has_its_closed_forms(rng):
+    def figures(model):
+        return [list(vars(check).values()) for check in check_sketches(model)]
+
+    batch, columns = TASK.batch("test", 0), torch.eye(18)
+    model = CompletionTransformer.from_rule(TASK.spec, batch, sketch=4, rng=rng)
+    assert figures(model) == [pytest.approx([1, 1, 1, last], abs=1e-4) for last in (0, 0, 0, None)]
+
+    # Projectors of rank 4 that share one column differ in six diagonal entries, each a half once scaled.
+    model.assign(model.rule_layers(batch, 1.0, 1.5, [Sketches(columns[:, :4], columns[:, 3:7])] * 4))
+    assert figures(model)[0] == pytest.approx([1, 1, 1, 1.5**0.5])
+    model.layers[0].query.data[0] /= 2  # An uneven spectrum.
+    model.layers[1].query.data[18, 0] = 1  # A fifth entry of W_QK, outside the blocks.
+    model.layers[2].value.data[9, 4] = 1  # A fifth direction in the large block of W_VP.
+    model.layers[2].projection.data[9, 4] = model.layers[2].projection.data[3, 0]
+    first, second, third, _ = check_sketches(model)
+    assert (first.spectrum, second.block_diagonal, third.in_rank) == pytest.approx((0.5, 0.8, 0.8))
+    assert check_sketches(CompletionTransformer(TASK.spec)) == []
 
 
 def test_extraction_counts_the_heads_that_follow_the_rule_and_needs_most():

@@ -48,6 +48,24 @@ def test_the_model_is_masked_linear_attention_whose_state_training_alone_clamps(
     assert (q.shape[1], v.shape[1]) == ((5, 7) if "sketch" in regime else (18 // heads + 2,) * 2)
 
 
+def test_shared_heads_have_one_heads_weights_and_treat_all_machines_alike():
+    shared, apart, batch = random_model(machines=3, shared_heads=True), random_model(machines=3), prompts(3)
+    assert 3 * sum(map(torch.numel, shared.parameters())) == sum(map(torch.numel, apart.parameters()))
+    passed_on = batch._replace(inputs=batch.inputs[..., [*range(6, 18), *range(6), 18, 19]])
+    assert_close(shared(passed_on), shared(batch))
+    assert not torch.allclose(apart(passed_on), apart(batch))
+    with pytest.raises(UsageError, match="shared_heads cannot act"):
+        CompletionTransformer(TASK.spec, shared_heads=True)
+
+
+def test_shared_heads_can_hold_the_rule():
+    batch = prompts(1)
+    batch.inputs[..., :18] = torch.cat([batch.inputs[..., :6].roll(shift, -1) for shift in range(3)], -1)  # One norm.
+    model = CompletionTransformer.from_rule(TASK.spec, batch, machines=3, shared_heads=True)
+    blocks = batch.inputs[:, :18, :18], batch.inputs[:, 18:, :18], batch.inputs[:, :18, 18:]
+    assert_close(model(batch)[:, 18:], eagle(*blocks, max_iterations=4, machines=3).block)
+
+
 @REGIMES
 def test_the_model_sees_neither_the_answer_nor_the_order_of_the_visible_rows(regime, rng):
     model, batch = random_model(**regime), prompts(4)

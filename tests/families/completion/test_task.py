@@ -37,15 +37,28 @@ def test_noise_has_its_variance_and_only_training_is_scaled():
 
 def test_the_solvers_recover_the_corner_and_zero_scores_its_variance():
     predictors = {method: CompletionSolver(method) for method in ("eagle", "conjugate_gradients", "direct")}
-    *solvers, zero = evaluate(TASK, {**predictors, "zero": lambda batch: 0 * batch.targets}, examples=128)
+    rows = evaluate(TASK, {**predictors, "zero": lambda batch: 0 * batch.targets}, examples=128)
+    *solvers, zero = (row for row in rows if row.metric == "error")
     assert all(row.value < 1e-9 and row.x is None for row in solvers)
     assert zero.value == pytest.approx(float(TASK.batch("test", 0).targets[:, 18:].square().mean()))
     check_no_leak(CompletionSolver(), TASK)
 
 
+@pytest.mark.parametrize("blown_up", [1e6, torch.inf, torch.nan])
+def test_prompts_that_explode_are_counted_and_do_not_move_the_median(blown_up):
+    def predictor(batch):
+        misses = torch.arange(101.0) / 1000
+        misses[-2:] = blown_up
+        return batch.targets + misses.view(-1, 1, 1)
+
+    values = {row.metric: row.value for row in evaluate(TASK, {"model": predictor}, examples=101)}
+    assert values["median_error"] == pytest.approx(0.05**2, rel=1e-3) and values["exploded"] == 2 / 101
+    assert not values["error"] < 1e9
+
+
 def test_large_training_matrices_are_shrunk_whole_to_the_norm():
     plain, capped = TASK.batch("train", 0), CompletionTask(training_scale=2, max_training_norm=60).batch("train", 0)
-    norms = [torch.linalg.svdvals(each.inputs[:, :18, :18]).square().norm(dim=-1) for each in (plain, capped)]
+    norms = [torch.linalg.svdvals(batch.inputs[:, :18, :18]).square().norm(dim=-1) for batch in (plain, capped)]
     assert 0 < (4 * norms[0] > 60).sum() < 64
     assert_close(norms[1], (4 * norms[0]).clamp(max=60))
     assert_close(capped.targets, plain.targets * (norms[1] / norms[0]).sqrt().view(-1, 1, 1))
