@@ -16,16 +16,17 @@ import math
 import re
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 from icl_lightning import Batch, NeighbourMask, Spec, TaskSolver, UsageError, check_range, figures
-from icl_lightning.families.puzzles.task import PuzzleTask, from_side, scramble
+from icl_lightning.families.puzzles.task import PuzzleTask, from_side, progress, scramble
 
 MAX_SIZE = 200
 _MARK = 16
+_FINGERPRINTED_AT_ONCE = 64
 _SIDES = ((-1, 0), (0, 1), (1, 0), (0, -1))
 
 
@@ -62,14 +63,14 @@ class MazeTask(PuzzleTask):
         check_range("The curriculum's size", size := shape["size"], 4, MAX_SIZE)
         mazes = from_side(count, held_out, lambda count: carve(count, size, rng), fingerprint)
         marks = torch.rand(mazes.shape, generator=rng).topk(2).indices
-        mazes = mazes.scatter_add(1, marks, torch.full_like(marks, _MARK))
-        return torch.stack([mazes, on_path(mazes).long()], dim=1)
+        mazes = mazes.scatter_add(1, marks, torch.full_like(marks, _MARK, dtype=torch.uint8))
+        return torch.stack([mazes, on_path(mazes).byte()], dim=1)
 
     def sample(self, count: int, rng: torch.Generator, stage: dict[str, int]) -> Batch:
         return _batch(*self.draw(count, rng, **stage).unbind(dim=1))
 
     def sample_held_out(self, count: int, rng: torch.Generator, index: int) -> Batch:
-        return _batch(*self.generate(count, rng, held_out=True, size=self.test_size).unbind(dim=1))
+        return _batch(*self.generate(count, rng, held_out=True, size=self.test_size).long().unbind(dim=1))
 
     def example_x(self, batch: Batch) -> Tensor:
         return torch.full_like(batch.targets[:, 0], math.isqrt(batch.inputs.shape[1]))
@@ -84,7 +85,7 @@ class MazeTask(PuzzleTask):
         is_open[[0, -1]] = is_open[:, [0, -1]] = False
         sides = [is_open[1 + down :: 2, 1 + right :: 2][:size, :size] for down, right in _SIDES]
         marks = torch.tensor([[symbol in "SE" for symbol in row[1::2]] for row in rows[1::2]])
-        walls = sum(each.long() << side for side, each in enumerate(sides)).view(1, -1)  # type: ignore[union-attr]
+        walls = sum(passable.long() << side for side, passable in enumerate(sides)).view(1, -1)  # type: ignore[union-attr]
         has_loop, passages = on_path(walls).any(), int(torch.stack(sides).sum()) // 2
         if has_loop or passages != size**2 - 1 or marks.sum() != 2 or not is_open[1::2, 1::2].all():
             raise UsageError("A maze needs one S and one E on its cells, and exactly one path between any two cells.")
@@ -125,45 +126,64 @@ def _beside(cells: Tensor) -> Tensor:
 
 
 def carve(count: int, size: int, rng: torch.Generator) -> Tensor:
-    """Mazes without marks (maze, cell). Each walks to a random new neighbour, or else back to where it came from."""
-    cells, beside = size**2, _beside(torch.arange(size**2)).T % (size**2 + 1)
-    here = torch.randint(cells, (count, 1), generator=rng)
-    mazes, came_from = torch.zeros(count, cells + 1, dtype=torch.long), here.repeat(1, cells + 1)
-    mazes[:, cells] = 1  # The cell that stands for all past the edge counts as visited.
-    for _ in range(2 * cells - 2):
-        near = beside[here[:, 0]]
-        chance, side = ((mazes.gather(1, near) == 0) + torch.rand(count, 4, generator=rng) / 2).max(dim=1, keepdim=True)
-        goes_on = chance >= 1
-        there = near.gather(1, side).where(goes_on, came_from.gather(1, here))
-        mazes.scatter_add_(1, here, goes_on * (1 << side)).scatter_add_(1, there, goes_on * (1 << (side ^ 2)))
-        came_from.scatter_(1, there.where(goes_on, cells), here)
+    """Mazes without marks (maze, cell), as bytes. Each walks to a random new neighbour, or else back the way it came.
+
+    A step is a few small operations, on which NumPy spends a fraction of torch's time.
+    """
+    width = size + 2  # A frame of cells that count as visited stands for all past the edge.
+    framed = np.pad(np.zeros((count, size, size), np.uint8), ((0, 0), (1, 1), (1, 1)), constant_values=1)
+    cells, way_back = framed.reshape(-1), np.zeros(framed.size, np.uint8)
+    steps = np.array([down * width + right for down, right in _SIDES])
+    row, column = np.divmod(torch.randint(size**2, (count,), generator=rng).numpy(), size)
+    here = (np.arange(count) * width + row + 1) * width + column + 1
+    for _ in progress(range(2 * size**2 - 2), "Carving mazes"):
+        chances = (cells[here[:, None] + steps] == 0) + torch.rand(count, 4, generator=rng).numpy() / 2
+        side = chances.argmax(axis=1).astype(np.uint8)
+        goes_on = cells[here + steps[side]] == 0
+        side = np.where(goes_on, side, way_back[here])
+        there = here + steps[side]
+        cells[here] |= 1 << side  # On the way back, the passage is open already.
+        cells[there] |= 1 << (side ^ 2)
+        way_back[there[goes_on]] = side[goes_on] ^ 2
         here = there
-    return mazes[:, :cells]
+    return torch.from_numpy(framed[:, 1:-1, 1:-1].reshape(count, -1))
 
 
 def on_path(mazes: Tensor) -> Tensor:
-    """Booleans (maze, cell): what is left after filling dead ends, which are unmarked cells with one way on."""
+    """Booleans (maze, cell): what is left after filling dead ends, which are unmarked cells with one way on.
+
+    Only the neighbour of a cell that was just filled can become a dead end, so each cell is looked at a few times.
+    """
     size = math.isqrt(mazes.shape[1])
-    grids = rearrange(mazes, "maze (row column) -> maze row column", row=size)
-    is_open, marked = [(grids >> side & 1).byte() for side in range(4)], grids >= _MARK
-    left = torch.ones_like(marked)
-    while True:
-        framed = F.pad(left.byte(), (1, 1, 1, 1))
-        near = (framed[:, 1 + down :, 1 + right :][:, :size, :size] for down, right in _SIDES)
-        ways = sum(side & each for side, each in zip(is_open, near, strict=True))
-        if torch.equal(left, left := left & (marked | (ways > 1))):
-            return left.flatten(1)
+    inward = ((_beside(torch.arange(size**2, device="cpu")) >= 0).T.numpy() << np.arange(4)).sum(axis=1)
+    # A copy, in which the edge is closed, and then each passage to a filled cell.
+    cells = (mazes.byte().numpy(force=True) & (inward + _MARK).astype(np.uint8)).flatten()
+    steps = np.array([down * size + right for down, right in _SIDES])
+    is_dead_end = np.isin(np.arange(2 * _MARK), (0, 1, 2, 4, 8))
+    left = ~is_dead_end[cells]
+    ends = np.flatnonzero(~left)
+    while len(ends):
+        beyond = []
+        for side, step in enumerate(steps):
+            neighbours = ends[cells[ends] == 1 << side] + step
+            cells[neighbours] &= ~np.uint8(1 << (side ^ 2))
+            beyond.append(neighbours[is_dead_end[cells[neighbours]] & left[neighbours]])
+            left[beyond[-1]] = False
+        ends = np.concatenate(beyond)
+    return torch.from_numpy(left).view_as(mazes).to(mazes.device)
 
 
 def fingerprint(mazes: Tensor) -> Tensor:
     """A number for each maze's walls: the sum of a hash over its eight turns and mirror images."""
     size = math.isqrt(mazes.shape[1])
-    drawing = torch.zeros(len(mazes), 2 * size - 1, 2 * size - 1, dtype=torch.bool)
-    grids = mazes.view(-1, size, size)
-    drawing[:, ::2, 1::2], drawing[:, 1::2, ::2] = grids[:, :, :-1] & 2 > 0, grids[:, :-1] & 4 > 0
-    weights = scramble(torch.arange(drawing[0].numel())).view_as(drawing[0])
-    images = (each.rot90(turns) for each in (weights, weights.T) for turns in range(4))
-    return scramble(sum(scramble((drawing * image).sum(dim=(1, 2))) for image in images))  # type: ignore[arg-type]
+    weights = scramble(torch.arange((2 * size - 1) ** 2)).view(2 * size - 1, -1)  # For each place of a drawing.
+    images = torch.stack([image.rot90(turns) for image in (weights, weights.T) for turns in range(4)])
+    passage_weights = torch.cat([images[:, ::2, 1::2].flatten(1), images[:, 1::2, ::2].flatten(1)], dim=1)
+    sums = []
+    for grids in mazes.view(-1, size, size).split(_FINGERPRINTED_AT_ONCE):
+        passages = torch.cat([(grids[:, :, :-1] & 2 > 0).flatten(1), (grids[:, :-1] & 4 > 0).flatten(1)], dim=1)
+        sums.append(passages.long() @ passage_weights.T)
+    return scramble(scramble(torch.cat(sums)).sum(dim=1))
 
 
 class GridMask(NeighbourMask):

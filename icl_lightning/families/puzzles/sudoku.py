@@ -5,20 +5,30 @@ candidates   81 x 9 digits    token: 0 blank, 1 another clue, 2 this clue    tar
 """
 
 import sys
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from icl_lightning import Batch, Score, Spec, Split, TaskSolver, UsageError, figures, generator
+from icl_lightning import Batch, Score, Spec, Split, TaskSolver, UsageError, check_range, figures, generator
 from icl_lightning.families.puzzles import sudoku_search as search
-from icl_lightning.families.puzzles.sudoku_text import read_puzzles, typed_puzzle
+from icl_lightning.families.puzzles.sudoku_file import PuzzleFile, open_puzzles, typed_puzzle
 from icl_lightning.families.puzzles.task import PuzzleTask, from_side
 
 _SURE = 0.5  # A cell is shown once its likeliest digit has this probability.
+_SAMPLE_KEY = 4  # After the pool's key.
+
+
+class _Choice(NamedTuple):
+    """The rows of the pool that training uses, and how many were passed over because a test has their solutions."""
+
+    rows: Tensor
+    fingerprints: Tensor
+    left_out: int
 
 
 class SudokuTask(PuzzleTask):
@@ -29,6 +39,7 @@ class SudokuTask(PuzzleTask):
     Args:
         format: Whether a position is a cell, or one digit in one cell.
         train_puzzles: A file to train on, in place of the generated pool.
+        train_sample: Train on at most so many of the file's or the pool's puzzles, which the seed picks.
         test_puzzles: A file to test on. Validation stays on generated puzzles.
     """
 
@@ -41,6 +52,7 @@ class SudokuTask(PuzzleTask):
         *,
         format: Literal["cells", "candidates"] = "cells",
         train_puzzles: str | None = None,
+        train_sample: int | None = None,
         test_puzzles: str | None = None,
         **kwargs: Any,
     ) -> None:
@@ -48,8 +60,13 @@ class SudokuTask(PuzzleTask):
         if format not in ("cells", "candidates"):
             raise UsageError(f"format must be cells or candidates, but is '{format}'.")
         if train_puzzles is not None and self.pool != 4096:
-            raise UsageError("pool cannot act beside train_puzzles, all of which are trained on. Give one of them.")
+            raise UsageError("pool cannot act beside train_puzzles. To train on fewer of those, set train_sample.")
+        if train_sample is not None:
+            check_range("train_sample", train_sample, 1)
         self.format, self.train_puzzles, self.test_puzzles = format, train_puzzles, test_puzzles
+        self.train_sample = train_sample
+        self._choices: dict[int, _Choice] = {}
+        self._knows_models = False
 
     @property
     def spec(self) -> Spec:
@@ -78,59 +95,98 @@ class SudokuTask(PuzzleTask):
     def generate(self, count: int, rng: torch.Generator, held_out: bool, **shape: int) -> Tensor:
         return _generated(count, _key(rng), held_out).long()
 
-    @cached_property
-    def _tests(self) -> Tensor | None:
-        return None if self.test_puzzles is None else read_puzzles(Path(self.test_puzzles).expanduser())
-
-    def training_puzzles(self, **shape: int) -> Tensor:
-        own = self.train_puzzles
-        pool = super().training_puzzles() if own is None else read_puzzles(Path(own).expanduser())
-        if self._tests is None:
-            return pool
-        kept = pool[~torch.isin(self._pool_fingerprints, self._test_fingerprints)]
-        if not len(kept):
-            raise UsageError("Every training puzzle has the solution of one in test_puzzles, under some symmetry.")
-        if left_out := len(pool) - len(kept):
-            print(f"{left_out:,} training puzzles are left out: test_puzzles has their solutions.", file=sys.stderr)
-        return kept
-
     def sample(self, count: int, rng: torch.Generator, stage: dict[str, int]) -> Batch:
         puzzles, solutions = search.shuffled(self.draw(count, rng), rng).unbind(dim=1)
         rank = (torch.rand(puzzles.shape, generator=rng) + (puzzles > 0)).argsort(dim=1).argsort(dim=1)  # Blanks first.
         return self.rows(puzzles.where(rank < stage["blanks"], solutions), solutions)
 
+    # What training draws from.
+
+    @cached_property
+    def _train_file(self) -> PuzzleFile | None:
+        return None if self.train_puzzles is None else open_puzzles(Path(self.train_puzzles).expanduser())
+
+    def training_puzzles(self, **shape: int) -> Tensor:
+        return super().training_puzzles() if self._train_file is None else self._train_file.pairs
+
+    def training_rows(self) -> Tensor:
+        rows, _, left_out = self._chosen()
+        if not len(rows):
+            raise UsageError("Every training puzzle has the solution of one in test_puzzles, under some symmetry.")
+        if left_out:
+            print(f"{left_out:,} training puzzles are left out: test_puzzles has their solutions.", file=sys.stderr)
+        return rows
+
+    def training_fingerprints(self) -> Tensor:
+        return self._chosen().fingerprints
+
+    def _chosen(self) -> _Choice:
+        if self.seed not in self._choices:
+            self._choices[self.seed] = self._choose()
+        return self._choices[self.seed]
+
+    def _choose(self) -> _Choice:
+        """The pool's rows in order, or a sample of them, but none that has the solution of a test puzzle."""
+        fingerprints_at: Callable[[Tensor], Tensor]
+        if self._train_file is None:
+            size, fingerprints_at = self.pool, self._generated_fingerprints().take
+        else:
+            size, fingerprints_at = len(self._train_file), self._train_file.use
+        if self.train_sample is None:
+            order = torch.arange(size)
+        else:
+            order = torch.randperm(size, generator=generator(self.seed, _SAMPLE_KEY))
+        wanted, tried = self.train_sample or size, 0
+        rows = fingerprints = order[:0]
+        while len(rows) < wanted and tried < size:  # Further rows take the place of those that are left out.
+            further = order[tried : tried + max(wanted - len(rows), tried // 8)]
+            found = fingerprints_at(further)
+            is_kept = ~torch.isin(found, self._test_fingerprints)
+            rows, fingerprints = torch.cat([rows, further[is_kept]]), torch.cat([fingerprints, found[is_kept]])
+            tried += len(further)
+        return _Choice(rows[:wanted], fingerprints[:wanted], tried - len(rows))
+
+    def _generated_fingerprints(self) -> Tensor:
+        """From the pool's solutions alone, since it is taking their clues away that is slow."""
+        parts = (_solutions(count, generator(*_key(rng)), held_out=False) for count, rng in self.pool_parts())
+        return torch.cat([search.fingerprint(solutions) for solutions in parts])
+
+    # Validation and test.
+
+    def for_model(self, *models: Any) -> Self:
+        task = super().for_model(*models)
+        task._knows_models = True  # They remember what they trained on, so no training file need be read for it.
+        return task
+
     def sample_held_out(self, count: int, rng: torch.Generator, index: int) -> Batch:
         pairs = self.generate(count, rng, held_out=True)
         trained_on = self.trained_on
-        if self.train_puzzles is not None:  # A file may hold puzzles from either side of the split.
-            trained_on = torch.cat([trained_on, self._pool_fingerprints])
+        if self.train_puzzles is not None and not self._knows_models:  # A file may hold either side of the split.
+            trained_on = torch.cat([trained_on, self.training_fingerprints()])
         while (seen := torch.isin(search.fingerprint(pairs[:, 1]), trained_on)).any():
             pairs[seen] = self.generate(int(seen.sum()), rng, held_out=True)
         return self.rows(*pairs.unbind(dim=1))
 
-    def listed(self, split: Split) -> tuple[Tensor, Tensor] | None:
-        if split != "test" or self._tests is None:
-            return None
-        return torch.arange(len(self._tests)), self._test_fingerprints
-
-    def examples_at(self, rows: Tensor) -> Batch:
-        assert self._tests is not None
-        return self.rows(*self._tests[rows].long().unbind(dim=1))
+    @cached_property
+    def _test_file(self) -> PuzzleFile | None:
+        return None if self.test_puzzles is None else open_puzzles(Path(self.test_puzzles).expanduser())
 
     @cached_property
     def _test_fingerprints(self) -> Tensor:
-        return torch.empty(0, dtype=torch.long) if self._tests is None else search.fingerprint(self._tests[:, 1])
+        file = self._test_file
+        return torch.empty(0, dtype=torch.long) if file is None else file.use(torch.arange(len(file)))
 
-    def training_fingerprints(self) -> Tensor:
-        return self._pool_fingerprints[~torch.isin(self._pool_fingerprints, self._test_fingerprints)]
+    def listed(self, split: Split) -> tuple[Tensor, Tensor] | None:
+        if split != "test" or self._test_file is None:
+            return None
+        return torch.arange(len(self._test_file)), self._test_fingerprints
 
-    @cached_property
-    def _pool_fingerprints(self) -> Tensor:
-        if self.train_puzzles is not None:
-            return search.fingerprint(read_puzzles(Path(self.train_puzzles).expanduser())[:, 1])
-        # The solutions alone, since it is taking their clues away that is slow.
-        parts = [_solutions(count, generator(*_key(rng)), held_out=False) for count, rng in self.pool_parts()]
-        return search.fingerprint(torch.cat(parts))
+    def examples_at(self, rows: Tensor) -> Batch:
+        assert self._test_file is not None
+        self._test_file.solve(rows)  # A puzzle with a second solution could not be scored.
+        return self.rows(*self._test_file.pairs[rows].long().unbind(dim=1))
+
+    # Scoring and showing.
 
     def score(self, predictions: Tensor, batch: Batch) -> dict[str, Score]:
         """Whole grids, and whole grids among the puzzles that singles alone do not solve."""

@@ -4,8 +4,8 @@ A cell's candidates are one integer, in which each digit has a counter of five b
 row, a column or a box counts all nine digits at once.
 """
 
+import numpy as np
 import torch
-from einops import rearrange
 from torch import Tensor
 
 from icl_lightning.families.puzzles.task import scramble
@@ -14,6 +14,7 @@ MAX_GUESSES = 200_000
 _ALL = sum(1 << 5 * digit for digit in range(9))
 _BRANCHES_AT_ONCE = 1024
 _UNITS = ((3, 4), (1, 2), (2, 4))  # A row, a column and a box, as axes of (grid, band, row, stack, column).
+_UNITS_OF_CELLS = ((2, 3), (0, 1), (1, 3))  # The same, where the grid is the last axis.
 
 
 def _boxed(cells: Tensor) -> Tensor:
@@ -45,10 +46,10 @@ def _singles(candidates: Tensor) -> tuple[Tensor, Tensor]:
     rows, columns, boxes = taken = [placed.sum(dim=unit, keepdim=True) for unit in _UNITS]
     cells = cells & ~(rows | columns | boxes) | placed
     places = [cells.sum(dim=unit, keepdim=True) for unit in _UNITS]
-    rows, columns, boxes = (~_at_least(each, 2) for each in places)
+    rows, columns, boxes = (~_at_least(counts, 2) for counts in places)
     hidden = cells & (rows | columns | boxes)
     cells = hidden.where(hidden != 0, cells).flatten(1)
-    taken_in, places_in = (torch.cat([each.flatten(1) for each in units], dim=1) for units in (taken, places))
+    taken_in, places_in = (torch.cat([kind.flatten(1) for kind in units], dim=1) for units in (taken, places))
     broken = (_at_least(taken_in, 2) != 0) | (_at_least(places_in, 1) != _ALL)
     return cells, broken.any(dim=1) | (cells == 0).any(dim=1)
 
@@ -77,7 +78,7 @@ def _search(candidates: Tensor, enough: int) -> tuple[Tensor, Tensor]:
         guesses.index_add_(0, own, stuck.long())
         cell, options = _guess(open_grids := after[stuck])
         lowest = options & -options
-        branches = [open_grids.scatter(1, cell, each) for each in (options ^ lowest, lowest)]
+        branches = [open_grids.scatter(1, cell, kept) for kept in (options ^ lowest, lowest)]
         candidates = torch.cat([candidates[:rest], after[moving], *branches])
         owners = torch.cat([owners[:rest], own[moving], own[stuck], own[stuck]])
     return counts.clamp(max=enough).masked_fill((guesses > MAX_GUESSES) & (counts < enough), -1), solutions
@@ -87,6 +88,16 @@ def solve(grids: Tensor) -> tuple[Tensor, Tensor]:
     """How many solutions each grid has, and one of them. 2 stands for several, and -1 for past `MAX_GUESSES`."""
     counts, solutions = _search(_candidates(grids), enough=2)
     return counts, _digits(solutions)
+
+
+def is_solution(puzzles: Tensor, grids: Tensor) -> Tensor:
+    """Booleans (grid,): whether a grid has its puzzle's clues, and each digit in every row, column and box."""
+    clues, digits = (np.ascontiguousarray(cells.byte().numpy().T) for cells in (puzzles, grids))  # (cell, grid)
+    right = ((clues == 0) | (clues == digits)).all(axis=0)
+    bits = (1 << digits.astype(np.uint16)).reshape(3, 3, 3, 3, -1)
+    for unit in _UNITS_OF_CELLS:
+        right &= (np.bitwise_or.reduce(bits, axis=unit) == 0b11_1111_1110).all(axis=(0, 1))
+    return torch.from_numpy(right)
 
 
 def fill_singles(grids: Tensor) -> Tensor:
@@ -106,8 +117,9 @@ def random_solutions(count: int, rng: torch.Generator) -> Tensor:
         if still.all() and _is_single(after).all():
             return _digits(after[~broken])
         cell, options = _guess(after, torch.rand(after.shape, generator=rng))
-        each = options & 1 << 5 * torch.arange(9)
-        chosen = each.gather(1, ((each > 0) + torch.rand(each.shape, generator=rng)).argmax(dim=1, keepdim=True))
+        by_digit = options & 1 << 5 * torch.arange(9)
+        chances = (by_digit > 0) + torch.rand(by_digit.shape, generator=rng)
+        chosen = by_digit.gather(1, chances.argmax(dim=1, keepdim=True))
         candidates = after.scatter(1, cell, chosen.where(still, options))[~broken]
 
 
@@ -139,14 +151,23 @@ def fingerprint(solutions: Tensor) -> Tensor:
 
     Each cell starts with its count of rectangles `a b / b a`, and then takes in the sums over its units and its digit.
     """
-    found = []
-    for part in solutions.split(4096):
-        same = rearrange(part, "grid (r c) -> grid r 1 c 1", c=9) == rearrange(part, "grid (s d) -> grid 1 s 1 d", d=9)
-        colours, digits = scramble((same & same.mT).sum(dim=(2, 4)).flatten(1)), part.long() - 1
-        for _ in range(2):
-            rows, columns, boxes = (_boxed(colours).sum(dim=unit, keepdim=True) for unit in _UNITS)
-            units = (scramble(rows) + scramble(columns) + 3 * scramble(boxes)).flatten(1)
-            by_digit = torch.zeros_like(colours).scatter_add(1, digits, colours).gather(1, digits)
-            colours = scramble(colours + 5 * units + 7 * scramble(by_digit))
-        found.append(scramble(colours.sum(dim=1)))
-    return torch.cat(found)
+    grids = np.ascontiguousarray(solutions.byte().numpy().T)  # (cell, grid), so that every operation runs along grids.
+    colours = scramble(torch.arange(82))[_rectangles(grids)]
+    digits = torch.from_numpy(grids).long() - 1
+    for _ in range(2):
+        cells = colours.view(3, 3, 3, 3, -1)  # (band, row, stack, column, grid)
+        rows, columns, boxes = (scramble(cells.sum(dim=unit, keepdim=True)) for unit in _UNITS_OF_CELLS)
+        units = (5 * rows + 15 * boxes + 5 * columns).view_as(colours)
+        by_digit = 7 * scramble(torch.zeros_like(colours[:9]).scatter_add_(0, digits, colours))
+        colours = scramble(colours + units + by_digit.gather(0, digits))
+    return scramble(colours.sum(dim=0))
+
+
+def _rectangles(grids: np.ndarray) -> Tensor:
+    """For each (cell, grid), the rectangles `a b / b a` that have a corner there. The cell alone counts as one."""
+    grids = grids.reshape(9, 9, -1)
+    counts = np.zeros_like(grids)
+    for row, digits in enumerate(grids):
+        same = digits[None, :, None] == grids[:, None]  # (other row, column, other column, grid)
+        counts[row] = (same & same.swapaxes(1, 2)).view(np.uint8).sum(axis=(0, 2), dtype=np.uint8)
+    return torch.from_numpy(counts.reshape(81, -1)).long()

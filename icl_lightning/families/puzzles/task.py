@@ -6,16 +6,20 @@ are held out, for every seed.
 
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from icl_lightning import Batch, QueryTask, Score, check_range, generator
 
 MAX_POOL = 10**6
 _POOL_KEY = 3  # After the keys of the three splits.
 _AT_ONCE = 2048
+
+progress = partial(tqdm, delay=3, mininterval=1, leave=False)
 
 
 class PuzzleTask(QueryTask):
@@ -31,7 +35,7 @@ class PuzzleTask(QueryTask):
         super().__init__(**kwargs)
         check_range("pool", pool, 1, MAX_POOL)
         self.pool = pool
-        self._drawn_from: tuple[Any, Tensor] | None = None
+        self._drawn_from: tuple[Any, Tensor, Tensor] | None = None
 
     @abstractmethod
     def generate(self, count: int, rng: torch.Generator, held_out: bool, **shape: int) -> Tensor:
@@ -39,7 +43,12 @@ class PuzzleTask(QueryTask):
 
     def training_puzzles(self, **shape: int) -> Tensor:
         """The pool (puzzle, 2, cell), as bytes."""
-        return torch.cat([self.generate(count, rng, False, **shape).byte() for count, rng in self.pool_parts()])
+        parts = progress(self.pool_parts(), "Generating the pool")
+        return torch.cat([self.generate(count, rng, False, **shape).byte() for count, rng in parts])
+
+    def training_rows(self) -> Tensor:
+        """The rows of the pool that training draws from."""
+        return torch.arange(self.pool)
 
     def pool_parts(self) -> list[tuple[int, torch.Generator]]:
         """The sizes of the parts in which the pool is generated, each beside the one generator that they share."""
@@ -49,9 +58,9 @@ class PuzzleTask(QueryTask):
     def draw(self, count: int, rng: torch.Generator, **shape: int) -> Tensor:
         """So many from the pool. Only the latest pool is kept, since a curriculum does not go back."""
         if self._drawn_from is None or self._drawn_from[0] != (self.seed, shape):
-            self._drawn_from = (self.seed, shape), self.training_puzzles(**shape)
-        _, pool = self._drawn_from
-        return pool[torch.randint(len(pool), (count,), generator=rng)].long()
+            self._drawn_from = (self.seed, shape), self.training_puzzles(**shape), self.training_rows()
+        _, pool, rows = self._drawn_from
+        return pool[rows[torch.randint(len(rows), (count,), generator=rng)]].long()
 
     def score(self, predictions: Tensor, batch: Batch) -> dict[str, Score]:
         return {"exact_match": self.exact_match(predictions, batch)}
@@ -69,6 +78,6 @@ def from_side(count: int, held_out: bool, draw: Callable[[int], Tensor], fingerp
 def scramble(numbers: Tensor) -> Tensor:
     """A hash of whole numbers, whose products wrap around. The sum of such hashes does not depend on their order."""
     for factor in (0x2545F4914F6CDD1D, 0x1B03738712FAD5C9):
-        numbers = (numbers + 1) * factor
-        numbers = numbers ^ (numbers >> 29)
+        numbers = (numbers + 1).mul_(factor)
+        numbers ^= numbers >> 29
     return numbers

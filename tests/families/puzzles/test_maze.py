@@ -1,14 +1,17 @@
 """Mazes against SciPy's shortest paths."""
 
+import zlib
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.sparse.csgraph import shortest_path
 from torch.testing import assert_close
 
 import icl_lightning as icl
-from icl_lightning.families.puzzles.maze import cells_of
+from icl_lightning.families.puzzles.maze import cells_of, on_path
 
 DRAWN = "#######/#S#E  #/# ### #/# # # #/# # # #/#     #/#######"
 
@@ -36,12 +39,25 @@ def test_no_training_maze_is_a_test_maze_turned_or_mirrored():
     def shapes(batch):
         """Each maze as the least of its eight images. At this size, equal mazes are common."""
         cells = np.arange(16).reshape(4, 4)
-        orders = [np.rot90(each, turns).flatten() for each in (cells, cells.T) for turns in range(4)]
+        orders = [np.rot90(image, turns).flatten() for image in (cells, cells.T) for turns in range(4)]
         return [min(graph(maze, 4)[order][:, order].tobytes() for order in orders) for maze in cells_of(batch).tolist()]
 
     task = icl.MazeTask(size=4, pool=512, batch_size=512)
     trained, tested = shapes(task.batch("train", 0)), shapes(task.batch("test", 0))
     assert len(set(tested)) < len(tested) and not set(trained) & set(tested)
+
+
+def test_a_seed_gives_the_mazes_that_stored_runs_were_trained_and_tested_on():
+    task = icl.MazeTask(size=7, pool=64, seed=3)
+    cells = torch.cat([cells_of(task.batch(split, 0)) for split in ("train", "test")])
+    assert zlib.crc32(bytes(cells.flatten().tolist())) == 2145956686
+
+
+def test_a_maze_that_is_open_at_its_edge_changes_no_other(rng):
+    mazes = cells_of(icl.MazeTask(size=5, pool=8, batch_size=8).batch("train", 0))
+    damaged = mazes.clone()
+    damaged[1::2] = torch.randint(16, (4, 25), generator=rng)
+    assert torch.equal(on_path(damaged)[::2], on_path(mazes)[::2])
 
 
 def test_a_drawing_is_read_and_solved():
