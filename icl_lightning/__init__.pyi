@@ -95,6 +95,7 @@ from .families.puzzles.sudoku import SudokuSolver as SudokuSolver
 from .families.puzzles.sudoku import SudokuTask as SudokuTask
 from .families.puzzles.sudoku_layers import SudokuMask as SudokuMask
 from .families.puzzles.sudoku_layers import SudokuSums as SudokuSums
+from .families.puzzles.trm import TRMInjection as TRMInjection
 from .families.reasoning.latent import LatentTransformer as LatentTransformer
 from .families.reasoning.tasks import HopsTask as HopsTask
 from .families.reasoning.tasks import PointersTask as PointersTask

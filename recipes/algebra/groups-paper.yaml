@@ -1,3 +1,7 @@
+# It differs from the authors' code in these points:
+# - Weight decay acts on the blocks' matrices alone.
+# - The identity mechanism solves 29% of their `cancel` queries, and none of ours, so ours are harder.
+# - Their semigroup is the group Q8, and ours are not groups. No bound is on those.
 extends: algebra/bases/skills
 description: Todd et al.'s transformer on five tokens a fact, with the published settings
 cost: 8 exaFLOP, for GPUs (not run)
@@ -23,7 +27,7 @@ model:
     positions: icl_lightning.RotaryPositions
     optimizer:
       class_path: icl_lightning.AdamW
-      init_args: {lr: 1e-5}
+      init_args: {lr: 1e-5, weight_decay: 0.01}
     schedule:
       class_path: icl_lightning.RateSchedule
       init_args: {warmup_steps: 1000, decay: cosine}
@@ -39,10 +43,11 @@ checkpoints:
 
 evaluate:
   standard: {track: [structure]}
+  cancel: {data: {facts: 50}}  # As the authors score it.
 
 expect:
   - {evaluation: copy, metric: accuracy, x: 200, at_least: 0.995, source: "published: Todd et al. 2025"}
   - {evaluation: commute, metric: accuracy, x: 200, at_least: 0.985, source: "published: Todd et al. 2025"}
   - {evaluation: identity, metric: accuracy, x: 200, at_least: 0.995, source: "published: Todd et al. 2025"}
-  - {evaluation: cancel, metric: accuracy, x: 200, at_least: 0.965, source: "published: Todd et al. 2025"}
+  - {evaluation: cancel, metric: accuracy, x: 50, at_least: 0.965, source: "published: Todd et al. 2025"}
   - {evaluation: associate_paper, metric: accuracy, x: 50, at_least: 0.595, source: "published: Todd et al. 2025"}

@@ -1,12 +1,29 @@
-# Give it Sudoku-Extreme as files: --data.train_puzzles=FILE with 1,000 puzzles, and --data.test_puzzles=FILE.
-# It is the form with attention. Unlike TRM, it has GELU gates, norms with a gain, and a stop head that reads every cell.
+# TRM in its form with attention. Give it Sudoku-Extreme's files, of which it samples 1,000 puzzles to train on:
+#     --data.train_puzzles=train.csv --data.test_puzzles=test.csv
+# It has not been trained in full. It differs from TRM's code in these points:
+#
+#                       TRM                                    Here
+# Training puzzles      Any 1,000                              None that has the solution of a test puzzle
+# Loss                  Stablemax                              Softmax
+# Optimiser             AdamATan2                              AdamW
+# Weight decay          On every weight                        On the blocks' matrices alone
+# Further tokens        16, before the cells                   None
+# Stop head             Reads the first of those tokens,       Reads both states of every cell,
+#                       starts at "go on",                     starts at random,
+#                       and has a loss after the last loop     and has a loss after each of the three
+# MLP and norms         SiLU gates, norms without a gain       GELU gates, norms with one
+# Read-in and read-out  No biases, 11 tokens and classes       Biases, 10 tokens and 9 classes
+# Embeddings            Start at 0.044, and count 22.6 times   Start at 0.18, and count 5.5 times: both give 1
+# First spread of       Attention's output 0.044, the MLP's    0.022, 0.022 and 0.026
+#                       0.026, the read-out 0.044
+# Precision             bfloat16, the state too                Mixed, where the device is fast in bfloat16
 description: TRM's network and training (Jolicoeur-Martineau, 2025), for Sudoku-Extreme
 cost: over a day on one GPU, as published
 seed: 0
 
 data:
   class_path: icl_lightning.SudokuTask
-  init_args: {batch_size: 768}
+  init_args: {batch_size: 768, train_sample: 1000}
 
 model:
   class_path: icl_lightning.LoopedTransformer
@@ -23,7 +40,7 @@ model:
     tokens: plain
     mask: icl_lightning.FullMask
     positions: icl_lightning.RotaryPositions
-    injection: {class_path: icl_lightning.NestedInjection, init_args: {inner: 6, start: learned}}
+    injection: {class_path: icl_lightning.TRMInjection, init_args: {inner: 6, input_scale: 5.5}}
     loops: {class_path: icl_lightning.FixedLoops, init_args: {loops: 3}}
     gradient_window: 1
     carry: {class_path: icl_lightning.Carry, init_args: {steps: 16, exploration: 0.1}}

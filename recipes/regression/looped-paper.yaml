@@ -2,6 +2,9 @@ extends: regression/bases/paper
 description: Yang et al.'s one looped layer on linear functions (d = 20), with the published settings
 cost: 500,000 steps, for a GPU
 
+data:
+  curriculum: {every: 5000}  # Yang et al. grow it more slowly than Garg et al.
+
 model:
   class_path: icl_lightning.LoopedTransformer
   init_args:

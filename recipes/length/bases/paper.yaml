@@ -1,4 +1,9 @@
 # Fan et al.'s looped GPT-2 and its training. A recipe adds the task, the block's size and the test lengths.
+# It differs from the authors' code in these points:
+# - Addition loops n + 1 times, which its program needs, and theirs n times.
+# - One closing # is scored. They score two or more, and in training the batch's padding too.
+# - Weight decay acts on the blocks' matrices alone, and there is no weight average, which they have as an option.
+# - Their confidence rule searches up to 20 or 30 loops past the true count. Ours is not told that count.
 seed: 0
 
 model:
