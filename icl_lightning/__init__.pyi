@@ -190,6 +190,7 @@ from .nn.mixers import DeltaNet as DeltaNet
 from .nn.mixers import DeltaProduct as DeltaProduct
 from .nn.mixers import DeltaRule as DeltaRule
 from .nn.mixers import GatedDeltaNet as GatedDeltaNet
+from .nn.mixers import GatedDeltaProduct as GatedDeltaProduct
 from .nn.mixers import GatedRecurrence as GatedRecurrence
 from .nn.mixers import LinearAttention as LinearAttention
 from .nn.mixers import LSTMRecurrence as LSTMRecurrence

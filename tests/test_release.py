@@ -123,6 +123,26 @@ def test_a_users_recipe_keeps_its_meaning_or_says_how_it_is_read(text, expected,
     assert ("mine.yaml states no format" in capsys.readouterr().err) == is_noted
 
 
+@pytest.mark.parametrize("stated", ["format: 2", "format: 3", ""])
+@pytest.mark.parametrize(
+    ("mixer", "updates"),
+    [
+        ("deltaproduct", 2),
+        ("[deltaproduct, softmax]", 2),
+        ("icl_lightning.DeltaProduct", 2),
+        ("{class_path: icl_lightning.DeltaProduct, init_args: {updates: 3}}", 3),
+        ("{class_path: DeltaProduct, updates: 3}", 3),
+    ],
+)
+def test_deltaproduct_keeps_its_decay_in_format_2_and_a_recipe_without_a_format_is_told(stated, mixer, updates, capsys):
+    name = f"mine-{abs(hash(mixer))}.yaml"  # Each file is told once.
+    Path(name).write_text(f"{stated}\nextends: length/parity-card\nmodel.mixer: {mixer}")
+    recipe = load_recipe(name)
+    layer = recipe.model(recipe.task().spec).backbone.blocks[0].attention
+    assert (layer.decay is not None, layer.updates) == (stated == "format: 2", updates)
+    assert ("`format: 2` if it was written for release 0.3" in capsys.readouterr().err) == (not stated)
+
+
 def test_a_removed_recipe_can_still_be_extended():
     removed = [name.removeprefix(FORMER) for name in shipped_recipes(f"{FORMER}*/*.yaml")]
     assert "regression/tree" in removed and not set(removed) & set(shipped_recipes())

@@ -92,7 +92,7 @@ CHANGES = {
     **{"warmup_steps": 3, "decay_share": 0.3, "RateSchedule.decay": ("cosine", "none"), "LearnedPositions.length": 99},
     **{"trees": 2, "rate": 0.01, "penalty": 9, "signs": True, "max_iterations": 1, "alpha": 1, "neighbours": 1},
     **{"guesses": False, "mechanisms": ["copy"], "epochs": 2, "TrainedNetwork.batch_size": 1, "GreedyTree.depth": 1},
-    **{"shared_heads": True, "train_sample": 1},
+    **{"shared_heads": True, "train_sample": 1, "GatedDeltaProduct.negative_eigenvalues": False},
     **{"stage_steps": 1, "letters": 30, "nodes": 7, "slots": 9},
     **{"unequal": True, "long_carries": 0.5, "short": 3, "buckets": 4, "max_distance": 30, "reach": 1},
     **{"FIREPositions.threshold": 2, "RandomizedPositions.length": 999, "RandomizedPositions.tokens": 20},

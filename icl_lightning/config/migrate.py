@@ -179,13 +179,24 @@ def _checkpoint_2_to_3(checkpoint: Config) -> None:
 
 def _model_2_to_3(description: Any) -> None:
     """Undo the settings that were ignored and are now refused, and the defaults that are no longer spelled out."""
-    name = _class_name(arguments_of(description).get("halting"))
+    model = arguments_of(description)
+    _reset(model, mixer=_with_decay(model.get("mixer")))
+    name = _class_name(model.get("halting"))
     rule, schedule = _within(description, "halting"), _within(description, "schedule")
     usual = 1.5 if name in ("ConfidenceHalting", "ConvergenceHalting") else 2
     if rule.get("cap") is not None or (hasattr(icl_lightning, name) and rule.get("cap_per_position") == usual):
         _reset(rule, cap_per_position=None)
     if schedule.get("decay") == "none":
         _reset(schedule, decay_share=1.0)
+
+
+def _with_decay(mixer: Any) -> Any:
+    """Format 2 gave the name DeltaProduct to the gated layer."""
+    if isinstance(mixer, list):
+        return [*map(_with_decay, mixer)]
+    if _class_name(mixer) == "DeltaProduct":
+        return {"class_path": "icl_lightning.GatedDeltaProduct", "init_args": arguments_of(mixer)}
+    return "gated-deltaproduct" if mixer == "deltaproduct" else mixer
 
 
 def _reset(arguments: Config, **values: Any) -> None:
@@ -245,6 +256,8 @@ def lay_recipe(inherited: Config, layer: Config, version: Any, source: str) -> C
         _note(source, "`standard` scores the model's own halting rule, not the oracle")
     if _rule(own) == "ConvergenceHalting" and "watch" not in _within(merged, "model", "halting"):
         _note(source, "ConvergenceHalting watches the answer, not all tokens")
+    if (mixer := _within(own, "model").get("mixer")) != _with_decay(mixer):
+        _note(source, "DeltaProduct is the layer without decay", earlier=2)
     return merged
 
 
@@ -271,6 +284,8 @@ def _rule(holder: Any) -> str:
 
 
 @cache  # A sweep reads its recipe many times.
-def _note(source: str, meaning: str) -> None:
-    advice = f"Add `format: {FORMAT}` to confirm that, or `format: 1` if it was written for release 0.2."
+def _note(source: str, meaning: str, earlier: int = 1) -> None:
+    advice = (
+        f"Add `format: {FORMAT}` to confirm that, or `format: {earlier}` if it was written for release 0.{earlier + 1}."
+    )
     print(f"{source} states no format, so {meaning}. {advice}", file=sys.stderr)

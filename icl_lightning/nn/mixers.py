@@ -136,8 +136,8 @@ class GatedDeltaNet(DeltaNet):
     decays = True
 
 
-class DeltaProduct(GatedDeltaNet):
-    """DeltaProduct, as published (Siems et al., 2025): Gated DeltaNet with several updates for each token.
+class DeltaProduct(DeltaNet):
+    """DeltaProduct, as published (Siems et al., 2025): DeltaNet with several updates for each token.
 
     Args:
         updates: How many, each with its own key, value and step.
@@ -149,8 +149,23 @@ class DeltaProduct(GatedDeltaNet):
         self.updates, self.negative_eigenvalues = updates, negative_eigenvalues
 
 
+class GatedDeltaProduct(DeltaProduct):
+    """Gated DeltaProduct, as published (Siems et al., 2025): Gated DeltaNet with several updates for each token."""
+
+    decays = True
+
+
 MixerName = Literal[
-    "softmax", "linear", "delta", "recurrent", "lstm", "mamba2", "deltanet", "gated-deltanet", "deltaproduct"
+    "softmax",
+    "linear",
+    "delta",
+    "recurrent",
+    "lstm",
+    "mamba2",
+    "deltanet",
+    "gated-deltanet",
+    "deltaproduct",
+    "gated-deltaproduct",
 ]
 _SHORT_NAMES = {
     "softmax": SoftmaxAttention(),
@@ -162,6 +177,7 @@ _SHORT_NAMES = {
     "deltanet": DeltaNet(),
     "gated-deltanet": GatedDeltaNet(),
     "deltaproduct": DeltaProduct(),
+    "gated-deltaproduct": GatedDeltaProduct(),
 }
 
 

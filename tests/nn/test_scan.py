@@ -9,10 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import icl_lightning as icl
 from icl_lightning.nn.context import Context
-from icl_lightning.nn.mixers import DeltaNet, DeltaProduct, GatedDeltaNet, Mamba2, as_mixer
+from icl_lightning.nn.mixers import DeltaNet, DeltaProduct, GatedDeltaNet, GatedDeltaProduct, Mamba2, as_mixer
 from icl_lightning.nn.scan import CHUNK, scan
 
-PUBLISHED = ["mamba2", "deltanet", "gated-deltanet", "deltaproduct"]
+PUBLISHED = ["mamba2", "deltanet", "gated-deltanet", "deltaproduct", "gated-deltaproduct"]
 SCANNED = ["linear", "delta", "recurrent", *PUBLISHED]
 SHAPE = icl.MixerShape(width=8, heads=2, length=9)
 CAUSAL = Context(icl.CausalMask())
@@ -104,10 +104,15 @@ def test_gated_deltanet_equals_that_of_transformers(tokens, rng):
 
 
 @pytest.mark.parametrize(
-    ("mixer", "updates", "largest"),
-    [(DeltaNet(), 1, 1), (DeltaNet(negative_eigenvalues=True), 1, 2), (DeltaProduct(updates=3), 3, 2)],
+    ("mixer", "updates", "largest", "gated"),
+    [
+        (DeltaNet(), 1, 1, False),
+        (DeltaNet(negative_eigenvalues=True), 1, 2, False),
+        (DeltaProduct(updates=3), 3, 2, False),
+        (GatedDeltaProduct(updates=3), 3, 2, True),
+    ],
 )
-def test_the_delta_layers_equal_their_papers_updates(mixer, updates, largest, rng):
+def test_the_delta_layers_equal_their_papers_updates(mixer, updates, largest, gated, rng):
     layer, hidden = randomised(mixer, rng).double(), torch.randn(3, 25, 8, generator=rng).double()
     blended = layer.convolution(layer.query_key_value(hidden), CAUSAL)
     queries, *parts = F.silu(blended).split([8, 8 * updates, 8 * updates], -1)
@@ -115,7 +120,8 @@ def test_the_delta_layers_equal_their_papers_updates(mixer, updates, largest, rn
     keys, values, steps = (rearrange(part, "e t (h u c) -> t u e h c", h=2, u=updates) for part in parts)
     state, outputs = hidden.new_zeros(3, 2, 4, 4), []
     for token in range(25):
-        if decay := layer.decay:
+        if gated:
+            decay = layer.decay
             dt = F.softplus(decay.project(hidden[:, token]) + decay.dt_bias)
             state = (-decay.A_log.exp() * dt).exp()[..., None, None] * state
         for key, value, step in zip(F.normalize(keys[token], dim=-1), values[token], steps[token], strict=True):
@@ -123,7 +129,7 @@ def test_the_delta_layers_equal_their_papers_updates(mixer, updates, largest, rn
             state = state + einsum(step * error, key, "e h v, e h k -> e h v k")
         query = F.normalize(queries[:, token].unflatten(-1, (2, 4)), dim=-1) / 2
         outputs.append(layer.norm(einsum(state, query, "e h v k, e h k -> e h v")).flatten(1))
-    gate = F.silu(layer.gate(hidden)) if layer.gate else 1
+    gate = F.silu(layer.gate(hidden)) if gated else 1
     assert_close(layer(hidden, CAUSAL), layer.out(gate * torch.stack(outputs, dim=1)), atol=2e-3, rtol=0)
 
 
