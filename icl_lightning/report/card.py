@@ -66,7 +66,8 @@ def _marks(rows: pd.DataFrame) -> pd.DataFrame:
 def _annotate(panel: Axes, dots: pd.DataFrame, marks: pd.DataFrame) -> Legend:
     """Say what went wrong with a variant, and draw the marks."""
     for height, status in dots.status[dots.status != OK].dropna().items():
-        panel.text(0.5, height, status, size=7, style="italic", ha="center", transform=panel.get_yaxis_transform())
+        above_dot = 0.5, height - 0.25
+        panel.text(*above_dot, status, size=7, style="italic", ha="center", transform=panel.get_yaxis_transform())
     legend: Legend = {}
     for kind, value in marks[["kind", "value"]].values:
         if kind == CHANCE:
