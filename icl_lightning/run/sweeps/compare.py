@@ -17,7 +17,7 @@ from icl_lightning.core.contracts import Batch
 from icl_lightning.core.evaluation import evaluate
 from icl_lightning.core.rows import Row, Rows
 from icl_lightning.core.task import Task
-from icl_lightning.errors import UsageError, blaming, check_range
+from icl_lightning.errors import blaming, check_choice, check_range
 from icl_lightning.report.figures import draw_table, save_figure
 from icl_lightning.report.summary import Summary
 from icl_lightning.report.summary_rows import CHANCE, OK, Outcome
@@ -74,8 +74,7 @@ def compare(
     cards = [name for name in shipped_recipes() if name.endswith("-card")]
     usual_recipes, usual_variants = read_suite(suite) if suite else (cards, {})
     named, settings = named_variants(variants, usual_variants), portable(overrides)
-    if equal not in ("steps", "flops"):
-        raise UsageError(f"equal must be steps or flops, but is '{equal}'.")
+    check_choice("equal", equal, ("steps", "flops"))
     check_range("--seeds", seeds, 1, MAX_MEMBERS)
     loaded = load_recipes(recipes or usual_recipes, settings, allow)
     check_range("The number of runs", len(loaded) * len(at_each_rate(named, lr)) * seeds, 1, MAX_MEMBERS)

@@ -30,7 +30,10 @@ def plain_loop(model, row):
 
 
 @pytest.mark.parametrize("stage", [0, 2, 5])
-@pytest.mark.parametrize("settings", [{}, {"positions": icl.RotaryPositions()}, {"mixer": ["gated-deltanet", "lstm"]}])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"positions": icl.RotaryPositions()}, {"positions": icl.T5Positions()}, {"mixer": ["gated-deltanet", "lstm"]}],
+)
 def test_outputs_and_gradients_are_those_of_the_plain_loop(stage, settings):
     model, batch = build(**settings), TASK.batch("train", stage)
     pauses = (batch.inputs == TASK.pause).sum(dim=1)
