@@ -39,8 +39,8 @@ def complete(
         keep_rows=_numbers("--keep-rows", keep_rows),
         skip_columns=_numbers("--skip-columns", skip_columns),
     )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # They are printed last, without Python's file and line.
+    # The warnings are printed last, without Python's file and line.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
         filled = icl.complete(matrix, out, intercept=intercept, layout=layout)
     if out is None:
         sys.stdout.buffer.writelines(filled.lines())

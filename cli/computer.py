@@ -6,12 +6,13 @@ import sys
 import time
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, cast
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import icl_lightning as icl
 from icl_lightning import RunFailed, UsageError, check_range
+from icl_lightning.config.merge import Config
 from icl_lightning.families.computer import DEFAULT_BITS, DEFAULT_LARGEST, DEFAULT_STEPS, MAX_STEPS
 
 from .options import DecimalComma, Header, Labels
@@ -64,7 +65,7 @@ def compute(
 ) -> None:
     """Run a SUBLEQ or FLEQ program on a transformer whose weights are constructed, one forward pass a step."""
     if name is None:
-        return print_table(["program", "language", "description"], (each[:3] for each in icl.list_programs()))
+        return print_table(["program", "language", "description"], (program[:3] for program in icl.list_programs()))
     if source:
         from icl_lightning.families.computer.compute import program_source
 
@@ -72,25 +73,24 @@ def compute(
     check_range("--max-steps", max_steps, 1, MAX_STEPS)
     if figure is not None:
         _check_figure(figure, figure_step, max_steps)
-    data = _read_data(
-        settings or [], tables or [], icl.tables.Layout(header=header, labels=labels, decimal_comma=decimal_comma)
-    )
-    terminal = _Terminal(shows_progress=sys.stderr.isatty() and not trace)
-    visited, drawn = set[int](), list["Snapshot"]()
+    layout = icl.tables.Layout(header=header, labels=labels, decimal_comma=decimal_comma)
+    data = _read_data(settings or [], tables or [], layout)
+    terminal: Any = _Terminal(shows_progress=sys.stderr.isatty() and not trace)
+    visited, drawn = set(), []
 
     def on_step(before: "Snapshot", after: "Snapshot") -> None:
         visited.add(before.pc)
         if trace:
             print(f"step {after.steps}  pc {before.pc} -> {after.pc}  {after.describe(before)}", file=sys.stderr)
         if after.steps == figure_step:
-            drawn.extend((before, after))
+            drawn.append((before, after))
 
     # On a terminal, the program's output would break into the lines of a trace.
     held_back = io.BytesIO() if as_json or (trace and sys.stdout.isatty()) else None
     try:
         with warnings.catch_warnings(action="default", category=UserWarning):
             warnings.showwarning = lambda message, *_, **__: print(f"icl: {printable(str(message))}", file=sys.stderr)
-            now = icl.compute(
+            end = icl.compute(
                 name,
                 data,
                 esolang=esolang,
@@ -99,8 +99,8 @@ def compute(
                 size=size,
                 largest=largest,
                 max_steps=max_steps,
-                input=cast(BinaryIO, terminal),
-                output=held_back or cast(BinaryIO, terminal),
+                input=terminal,
+                output=held_back or terminal,
                 progress=terminal.progress,
                 on_step=on_step if trace or figure else None,
             )
@@ -111,25 +111,28 @@ def compute(
         if held_back and not as_json:
             _write(held_back.getvalue())
 
-    _report(now, as_json)
+    _report(end, as_json)
     if figure and drawn:
-        before, after = drawn
+        before, after = drawn[0]
         _save(after.plot(before, visited), figure)
-    if now.error:
-        advice = " A higher --largest widens the standard ranges." if " is out of range: " in now.error else ""
-        raise UsageError(now.error + advice)
-    if not now.halted:
+    if end.error:
+        advice = " A higher --largest widens the standard ranges." if " is out of range: " in end.error else ""
+        raise UsageError(end.error + advice)
+    if not end.halted:
         raise RunFailed(f"{name} has not halted after the limit of {max_steps} steps. To go on, raise --max-steps.")
     if figure and not drawn:
-        raise UsageError(f"There is no step {figure_step} to draw: {name} halted after {now.steps}.")
+        raise UsageError(f"There is no step {figure_step} to draw: {name} halted after {end.steps}.")
 
 
 class _Terminal:
     """A program's input and output, and a count of its steps, which stands at the cursor and makes way for both."""
 
+    steps = 0
+    _is_shown = False
+
     def __init__(self, shows_progress: bool) -> None:
-        self.shows_progress, self.steps = shows_progress, 0
-        self._shown, self._last_time, self._last_steps = False, time.monotonic(), 0
+        self.shows_progress = shows_progress
+        self._last_time, self._last_steps = time.monotonic(), 0
 
     def progress(self, steps: int) -> None:
         self.steps, seconds = steps, time.monotonic() - self._last_time
@@ -138,13 +141,13 @@ class _Terminal:
                 text = f" [step {steps:,}, {(steps - self._last_steps) / seconds:,.0f} a second]"
                 # Save the cursor, write without wrapping, erase the rest of the line, and go back.
                 print(f"\x1b7\x1b[?7l{text}\x1b[K\x1b[?7h\x1b8", end="", file=sys.stderr, flush=True)
-                self._shown = True
+                self._is_shown = True
             self._last_time, self._last_steps = time.monotonic(), steps
 
     def erase(self) -> None:
-        if self._shown:
+        if self._is_shown:
             print("\x1b[K", end="", file=sys.stderr, flush=True)
-            self._shown = False
+            self._is_shown = False
 
     def read(self, size: int) -> bytes:
         self.erase()
@@ -179,30 +182,40 @@ def _check_figure(figure: Path, step: int, max_steps: int) -> None:
         raise UsageError(f"{figure} exists already. Choose another file.")
 
 
-def _read_data(settings: list[str], tables: list[str], layout: "Layout") -> dict[str, Any]:
-    pairs: list[tuple[str, Any]] = [_split("--set", setting) for setting in settings]
-    for names, file in (_split("--data", table) for table in tables):
-        first, *others = (name.strip() for name in names.split(","))
-        table = icl.tables.read_numbers(Path(file).expanduser(), layout)
-        if (own := table.shape[1] - len(others)) < 1:
-            raise UsageError(f"{file} has {table.shape[1]} columns, too few for {names}.")
-        pairs += [(first, table[:, :own]), *((name, table[:, [own + place]]) for place, name in enumerate(others))]
-    data: dict[str, Any] = {}
-    for name, value in pairs:
+def _read_data(settings: list[str], tables: list[str], layout: "Layout") -> Config:
+    data: Config = {}
+
+    def add(name: str, value: object) -> None:
         if name in data:
             raise UsageError(f"The data for {name} is given twice.")
         data[name] = value
+
+    for setting in settings:
+        add(*_split(setting, "--set takes NAME=VALUES"))
+    for setting in tables:
+        names, file = _split(setting, "--data takes NAME=FILE")
+        first, *others = map(str.strip, names.split(","))
+        table = icl.tables.read_numbers(Path(file).expanduser(), layout)
+        # Each of the other names takes one column from the right, and the first takes the rest.
+        rest = table.shape[1] - len(others)
+        if rest < 1:
+            raise UsageError(f"{file} has {table.shape[1]} columns, too few for {names}.")
+        add(first, table[:, :rest])
+        for column, name in enumerate(others, rest):
+            add(name, table[:, [column]])
     return data
 
 
-def _split(flag: str, setting: str) -> tuple[str, str]:
+def _split(setting: str, usage: str) -> tuple[str, str]:
     name, equals, value = setting.partition("=")
     if not equals:
-        raise UsageError(f"{flag} takes NAME={'FILE' if flag == '--data' else 'VALUES'}, but got '{setting}'.")
+        raise UsageError(f"{usage}, but got '{setting}'.")
     return name.strip(), value
 
 
 def _report(end: "Snapshot", as_json: bool) -> None:
+    import numpy as np
+
     from icl_lightning.families.computer.text import number_text
 
     if as_json:
@@ -213,8 +226,7 @@ def _report(end: "Snapshot", as_json: bool) -> None:
         if end.results and end.output and not end.output.endswith(b"\n"):
             say("")
         for name, value in end.results.items():
-            rows = value if isinstance(value, list) and value and isinstance(value[0], list) else [value]
-            lines = (" ".join(map(number_text, row if isinstance(row, list) else [row])) for row in rows)
+            lines = (" ".join(map(number_text, row)) for row in np.array(value, dtype=object, ndmin=2))
             say(f"{name} = " + f"\n{' ' * len(name)}   ".join(lines))
         if not end.results and not end.output:
             print(f"Halted after {end.steps} steps, and printed nothing. --json shows the memory.", file=sys.stderr)

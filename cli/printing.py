@@ -109,13 +109,16 @@ def print_verdicts(by_seed: "Mapping[int, Sequence[Verdict]]", title: str = "") 
     has_seeds = len(by_seed) > 1
     lines: list[list[Any]] = []
     for verdicts in zip(*by_seed.values(), strict=True):
-        expected, met = verdicts[0].expected, sum(verdict.holds for verdict in verdicts)
+        expected = verdicts[0].expected
         claim = f"{expected.evaluation}: {expected.predictor} {expected.metric}"
-        claim += "" if expected.relative_to is None else f" / that of {expected.relative_to}"
-        claim += "" if expected.x is None else f" at {expected.x}"
+        if expected.relative_to:
+            claim += f" / that of {expected.relative_to}"
+        if expected.x is not None:
+            claim += f" at {expected.x}"
         limits = (("at least", expected.at_least), ("at most", expected.at_most))
         bounds = ", ".join(f"{words} {bound:g}" for words, bound in limits if bound is not None)
         values = ", ".join("not measured" if value is None else f"{value:.3g}" for _, value in verdicts)
+        met = sum(verdict.holds for verdict in verdicts)
         mark = Text("ok", "green") if met == len(verdicts) else Text("MISS", "bold red")
         lines.append([claim, bounds, values, *[f"{met} of {len(verdicts)}"] * has_seeds, mark, expected.source])
     measured = [f"seeds {min(by_seed)} to {max(by_seed)}", "met"] if has_seeds else ["measured"]

@@ -25,11 +25,15 @@ _PLAIN = str.maketrans({"\N{MINUS SIGN}": "-", "\N{NO-BREAK SPACE}": " ", "\N{NA
 
 def find_separator(text: str) -> str:
     """The first one that splits most of the lines, outside quotes. A space stands for any run of spaces and tabs."""
-    lines = list(islice(filter(str.strip, io.StringIO(text, newline=None)), _SAMPLED_LINES))
-    unquoted = ["".join(line.strip(" \n").split('"')[::2]) for line in lines]
-    found = next((each for each in _SEPARATORS if 2 * sum(each in line for line in unquoted) > len(lines)), ",")
-    aligned = found == "\t" and 2 * sum(any(map(_holds_many, line.split("\t"))) for line in unquoted) > len(lines)
-    return " " if aligned else found
+    sampled = islice(filter(str.strip, io.StringIO(text, newline=None)), _SAMPLED_LINES)
+    lines = ["".join(line.strip(" \n").split('"')[::2]) for line in sampled]  # Without what is in quotes.
+    half = len(lines) / 2
+    for separator in _SEPARATORS:
+        if sum(separator in line for line in lines) > half:
+            # A tab may be only one of the gaps between aligned numbers.
+            is_aligned = separator == "\t" and sum(any(map(_holds_many, line.split("\t"))) for line in lines) > half
+            return " " if is_aligned else separator
+    return ","
 
 
 def _holds_many(cell: str) -> bool:
@@ -40,14 +44,15 @@ def _holds_many(cell: str) -> bool:
 
 def split_cells(text: str, separator: str) -> list[list[str]]:
     """A list for each row, empty ones too."""
-    if separator == " ":
+    if separator == " ":  # Tabs outside quotes count as spaces.
         text = '"'.join(part if place % 2 else part.replace("\t", " ") for place, part in enumerate(text.split('"')))
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True)
     rows, size = [], 0
     try:
         for cells in reader:
             rows.append(cells)
-            if (size := size + max(len(cells), 1)) > MAX_CELLS:
+            size += len(cells) or 1
+            if size > MAX_CELLS:
                 raise UsageError(f"it has more than the limit of {MAX_CELLS:,} cells.")
     except csv.Error as error:
         raise UsageError(f"line {reader.line_num} is not CSV ({error}). Is a quote left open?") from error
@@ -64,7 +69,9 @@ def kind(cell: str) -> Literal["blank", "hole", "number", "text"]:
     cell = plain(cell)
     if _MEANT_AS_NUMBER.fullmatch(cell):
         return "text" if _DOTTED_DATE.fullmatch(cell) else "number"
-    return "hole" if cell.lower() in _HOLES else "text" if cell else "blank"
+    if cell.lower() in _HOLES:
+        return "hole"
+    return "text" if cell else "blank"
 
 
 def unit(cell: str) -> str | None:

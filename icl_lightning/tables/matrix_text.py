@@ -16,6 +16,8 @@ from icl_lightning.errors import UsageError, blaming, check_range
 from icl_lightning.files import BOM, read_text
 from icl_lightning.tables.cells import find_separator, is_grouped, kind, plain, split_cells, unit, value
 
+Indices = list[int]
+
 MAX_FILE_BYTES = 256 * 2**20
 _INDEX_NAME = re.compile(r"|#|id|index|row([ ._]?(names?|id))?|unnamed: 0", re.IGNORECASE)
 _TOTAL = re.compile(r"\s*((sub|grand\s)?totals?|sum):*\s*", re.IGNORECASE)
@@ -57,27 +59,29 @@ class Table:
     """
 
     def __init__(self, text: str, layout: Layout) -> None:
-        self.bom, text = BOM if text.startswith(BOM) else "", text.removeprefix(BOM)
+        self.bom = BOM if text.startswith(BOM) else ""
         self.newline = "\r\n" if "\r\n" in text else "\n"
+        text = text.removeprefix(BOM)
         self.separator = find_separator(text)
         self.cells = split_cells(text, self.separator)
-        self.rows, self.header = self._find_rows(layout.header, {row - 1 for row in layout.skip_rows})
+
+        self.rows, self.header = self._find_rows(layout)
         self.names, used = self._name_columns()
-        skipped = {column - 1 for column in layout.skip_columns}
-        self.columns, self.text_columns = self._find_numbers(used, layout.labels, skipped)
+        self.columns, self.text_columns = self._find_numbers(used, layout)
         self.unused_columns = sorted({*used} - {*self.columns})
-        labelled = (row for row in self.rows if any(map(_TOTAL.fullmatch, self.cells[row][: self.columns[0]])))
-        self.totals = [row for row in labelled if row + 1 not in layout.keep_rows]
+        self.totals = [row for row in self.rows if self._is_total(row) and row + 1 not in layout.keep_rows]
         # A total over a column with holes would spoil the fit. One that has a hole itself may be filled.
-        whole = {row for row in self.totals if all(kind(self.cells[row][at]) == "number" for at in self.columns)}
+        whole = {row for row in self.totals if set(map(kind, self._data(row))) == {"number"}}
         self.rows = sorted({*self.rows} - whole)
         if not self.rows:
             raise UsageError("it holds nothing but totals.")
         if layout.header is None and self.header is None:
             self._refuse_doubtful_header()
-        self.decimal_comma = self._has_decimal_comma() if layout.decimal_comma is None else layout.decimal_comma
-        numbers = (self._number(*place, layout.decimal_comma is not None) for place in product(self.rows, self.columns))
-        self.values = np.fromiter(numbers, np.float64).reshape(len(self.rows), len(self.columns))
+
+        is_told = layout.decimal_comma is not None
+        self.decimal_comma = bool(layout.decimal_comma) if is_told else self._has_decimal_comma()
+        numbers = (self._number(*place, is_told) for place in product(self.rows, self.columns))
+        self.values = np.fromiter(numbers, float).reshape(len(self.rows), -1)
 
     def lines(self, filled: np.ndarray, separator: str) -> Iterator[str]:
         """The file again, with the holes taken from `filled`. Every other cell keeps its text."""
@@ -90,66 +94,76 @@ class Table:
             csv.writer(line, delimiter=separator).writerow(cells)
             yield line.getvalue().removesuffix("\r\n") + self.newline
 
-    def _find_rows(self, has_header: bool | None, skipped: set[int]) -> tuple[list[int], int | None]:
+    def _data(self, row: int) -> list[str]:
+        """A row's cells in the columns of numbers."""
+        return [plain(self.cells[row][column]) for column in self.columns]
+
+    def _is_total(self, row: int) -> bool:
+        labels = self.cells[row][: self.columns[0]]
+        return any(map(_TOTAL.fullmatch, labels))
+
+    def _find_rows(self, layout: Layout) -> tuple[Indices, int | None]:
         """The rows of data, and the one that names the columns."""
-        used = [row for row, cells in enumerate(self.cells) if row not in skipped and any(map(plain, cells))]
+        skipped = set(layout.skip_rows)
+        used = [row for row, cells in enumerate(self.cells) if row + 1 not in skipped and any(map(plain, cells))]
         above = len(list(takewhile(lambda row: not _holds_data(self.cells[row]), used)))
         if above == len(used):
             raise UsageError("it holds no numbers." if used else "it is empty.")
         while self._is_footnote(used):
             used.pop()
         # Above the data, a single cell is a title.
-        names = [row for row in used[:above] if len(list(filter(None, map(plain, self.cells[row])))) > 1]
-        if has_header is False:
+        names = [row for row in used[:above] if len(list(filter(plain, self.cells[row]))) > 1]
+        if layout.header is False:
             return used[used.index(names[0]) if names else above :], None
-        if not names and (has_header or self._has_empty_corner(used[above:])):
+        if not names and (layout.header or self._has_empty_corner(used[above:])):
             names, above = [used[above]], above + 1
         if above == len(used):
             raise UsageError("it holds no numbers under its header.")
         return used[above:], names[-1] if names else None
 
-    def _is_footnote(self, used: list[int]) -> bool:
+    def _is_footnote(self, used: Indices) -> bool:
         """Whether the last row is one cell of text, which is set apart or is not padded like the row above."""
         last = self.cells[used[-1]]
         alone = [kind(cell) for cell in last if plain(cell)] == ["text"]
         return alone and (len(last) == 1 or used[-2] < used[-1] - 1)
 
-    def _has_empty_corner(self, rows: list[int]) -> bool:
+    def _has_empty_corner(self, rows: Indices) -> bool:
         """Whether an empty first cell is the corner between labels and a header of numbers."""
-        corner, *top = (kind(cell) for cell in self.cells[rows[0]])
-        side = [kind(self.cells[row][0]) for row in rows[1:]]
-        if corner != "blank" or not {*top, *side} <= {"number", "text"}:
+        corner, *top = map(plain, self.cells[rows[0]])
+        side = {kind(self.cells[row][0]) for row in rows[1:]}
+        if corner or not {*map(kind, top), *side} <= {"number", "text"}:
             return False
-        numbered = [plain(cell) for cell in self.cells[rows[0]][1:]] == list(map(str, range(len(top))))  # By pandas.
-        return "text" in side or numbered
+        return "text" in side or top == list(map(str, range(len(top))))  # pandas numbers its columns.
 
-    def _name_columns(self) -> tuple[dict[int, str], list[int]]:
+    def _name_columns(self) -> tuple[dict[int, str], Indices]:
         """The header's cell over each column, and the columns that have a name or any content."""
         header = [] if self.header is None else self.cells[self.header]
         used = sorted({column for row in self.rows for column, cell in enumerate(self.cells[row]) if plain(cell)})
-        for row in self.rows:
-            if (found := len(self.cells[row])) <= used[-1]:
-                longest = next(each for each in self.rows if len(self.cells[each]) > used[-1])
+        widths = {row + 1: len(self.cells[row]) for row in self.rows}
+        for short, width in widths.items():
+            if width <= used[-1]:
+                whole = next(row for row in widths if widths[row] > used[-1])
                 raise UsageError(
-                    f"row {row + 1} has {found} cells, but row {longest + 1} has {len(self.cells[longest])}. "
+                    f"row {short} has {width} cells, but row {whole} has {widths[whole]}. "
                     "A hole needs its separator too, or NaN."
                 )
-        width = min(len(self.cells[row]) for row in self.rows)
+        width = min(widths.values())
         if header[:1] == ["#"] and len(header) > width:  # numpy.savetxt writes the names as a comment.
             header = header[1:]
-        header = ["", *header] if len(header) == used[-1] > 0 else header  # R gives the labels no header cell.
+        if len(header) == used[-1] > 0:  # R gives the labels no header cell.
+            header = ["", *header]
         names = dict(enumerate(map(plain, header)))
         return names, sorted({*used, *(column for column, name in names.items() if name and column < width)})
 
-    def _find_numbers(self, used: list[int], labels: int | None, skipped: set[int]) -> tuple[list[int], list[int]]:
+    def _find_numbers(self, used: Indices, layout: Layout) -> tuple[Indices, Indices]:
         """The columns of numbers, and those of text: mostly text on the left, and only text elsewhere."""
-        check_range("--labels", labels or 0, 0)
-        numeric: list[int] = []
+        check_range("--labels", layout.labels or 0, 0)
+        numeric: Indices = []
         text = []
-        for place, column in list(enumerate(used))[labels:]:
-            on_the_left = labels is None and not numeric
+        for place, column in list(enumerate(used))[layout.labels :]:
+            on_the_left = layout.labels is None and not numeric
             is_index = on_the_left and place == 0 and _INDEX_NAME.fullmatch(self.names.get(column, "unnamed"))
-            if column in skipped or is_index:
+            if column + 1 in layout.skip_columns or is_index:
                 continue
             cells = [self.cells[row][column] for row in self.rows]
             kinds = Counter(map(kind, cells))
@@ -181,14 +195,14 @@ class Table:
 
     def _refuse_doubtful_header(self) -> None:
         """Years, or 0, 1, 2 above fractions, may name the columns. Read as data, they would spoil every result."""
-        first = [plain(self.cells[self.rows[0]][column]) for column in self.columns]
+        first = self._data(self.rows[0])
         if len(first) < 2 or not all(cell.isdecimal() and len(cell) <= 4 for cell in first):
             return
         numbers = list(map(int, first))
         steps = {after - before for before, after in pairwise(numbers)}
         years = (min(steps) > 0 or max(steps) < 0) and min(numbers) >= 1900 and max(numbers) <= 2100
         counts = steps == {1} and len(numbers) > 2
-        fractions = ({".", ","} & set(self.cells[row][column]) for row, column in product(self.rows, self.columns))
+        fractions = (re.search("[.,]", cell) for row in self.rows for cell in self._data(row))
         if years or (counts and any(fractions)):
             raise UsageError(
                 f"row {self.rows[0] + 1} ({', '.join(first[:3])}, ...) could be a header or data. "
