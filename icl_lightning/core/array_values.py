@@ -3,17 +3,19 @@
 from typing import Literal
 
 import numpy as np
+from numpy import ndarray
 
 from icl_lightning.core.arrays import Examples, is_float, refuse_rows
 from icl_lightning.errors import UsageError
 
 MAX_CLASSES = 2**18
 _FEW_CLASSES = 1024
+_FLOAT32 = np.finfo(np.float32)
 
-Reading = Literal["given", "numbers", "next_token"] | None
+Reading = Literal["given", "numbers", "next_token"]
 
 
-def read_as(examples: Examples, reading: Reading) -> Examples:
+def read_as(examples: Examples, reading: Reading | None) -> Examples:
     """The examples with their targets as `DatasetTask` describes under `targets_as`."""
     inputs, targets, scored = examples
     if reading == "numbers" and not is_float(targets):
@@ -25,7 +27,7 @@ def read_as(examples: Examples, reading: Reading) -> Examples:
     return examples
 
 
-def count_classes(name: str, values: np.ndarray, used: np.ndarray, setting: str, size: int | None) -> int:
+def count_classes(name: str, values: ndarray, used: ndarray, setting: str, size: int | None) -> int:
     """How many tokens or classes there are: `size`, or else the largest that is `used` and one."""
     least, largest = (int(extreme(values, where=used, initial=0)) for extreme in (np.min, np.max))
     limit = size or MAX_CLASSES
@@ -36,24 +38,24 @@ def count_classes(name: str, values: np.ndarray, used: np.ndarray, setting: str,
     return size or largest + 1
 
 
-def count_features(name: str, values: np.ndarray, used: np.ndarray, strict: bool) -> int:
+def count_features(name: str, values: ndarray, used: ndarray, strict: bool) -> int:
     """The size of the vectors (example, position, feature). If `strict`, 32 bits must keep their values apart."""
     used = used[..., None]
     least = values.min(axis=(0, 1), where=used, initial=np.inf)
     largest = values.max(axis=(0, 1), where=used, initial=-np.inf)
-    size, float32 = np.maximum(-least, largest), np.finfo(np.float32)
-    if not (size <= float32.max).all():
-        refuse_rows(name, values, used & ~(np.abs(values) <= float32.max), "is not a finite number of 32 bits")
+    size = np.maximum(-least, largest)
+    if not (size <= _FLOAT32.max).all():
+        refuse_rows(name, values, used & ~(abs(values) <= _FLOAT32.max), "is not a finite number of 32 bits")
 
     spread = largest - least
-    merged = (spread > 0) & (spread < 1000 * float32.eps * size)
+    merged = (spread > 0) & (spread < 1000 * _FLOAT32.eps * size)
     if strict and values.itemsize > 4 and merged.any():
         feature = merged.argmax()
         raise UsageError(
             f"{name} runs from {least[feature]} to {largest[feature]}, and 32 bits would merge such values. "
             "Subtract their mean, or set targets_as=given to round them."
         )
-    return int(values.shape[-1])
+    return len(size)
 
 
 def refuse_doubtful_classes(examples: Examples, tokens: int, classes: int) -> None:

@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
 from hashlib import blake2b
@@ -10,11 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy import ndarray
+from numpy.lib.npyio import NpzFile
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from icl_lightning.core.contracts import Batch
-from icl_lightning.errors import UsageError, root_cause, suggest
+from icl_lightning.errors import UsageError, check_choice, root_cause
 
 NAMES = ("inputs", "targets", "scored")
 MAX_BYTES = 2**33
@@ -26,9 +29,9 @@ UNSCORED = -100
 class Examples(NamedTuple):
     """Arrays with the shapes of a `Batch`. They keep the user's types, so that a byte takes one byte."""
 
-    inputs: np.ndarray
-    targets: np.ndarray
-    scored: np.ndarray
+    inputs: ndarray
+    targets: ndarray
+    scored: ndarray
 
     def batch(self, rows: Tensor) -> Batch:
         """Some of them, as tensors."""
@@ -44,11 +47,11 @@ class Examples(NamedTuple):
         return torch.from_numpy(np.fromiter(digests, "S8").view(np.int64))
 
 
-def is_float(values: np.ndarray) -> bool:
+def is_float(values: ndarray) -> bool:
     return values.dtype.kind == "f"
 
 
-def _widened(values: np.ndarray) -> np.ndarray:
+def _widened(values: ndarray) -> ndarray:
     """In the type that a model gets. Adding 0 turns -0.0 into 0.0."""
     return values.astype(np.float32 if is_float(values) else np.int64, order="C") + 0
 
@@ -60,49 +63,48 @@ def read_examples(path: Path) -> Examples:
         return _read(path.absolute(), (found.st_ino, found.st_size, found.st_mtime_ns))
     except OSError as error:
         raise UsageError(f"Cannot read it: {error.strerror}.") from error
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise UsageError("It is not a whole .npz file. Save one with numpy.savez(FILE, inputs=, targets=).") from error
 
 
 @lru_cache(maxsize=1)
 def _read(path: Path, stamp: object) -> Examples:
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            assert archive.zip
-            if sum(entry.file_size for entry in archive.zip.infolist()) > MAX_BYTES:
-                raise UsageError(f"Unpacked, it is larger than the limit of {MAX_BYTES // 2**30} GiB.")
-            arrays = {}
-            for name in archive.files:
-                try:
-                    arrays[name] = archive[name]
-                except (ValueError, MemoryError) as error:
-                    raise UsageError(f"{name} is damaged, or holds Python objects, such as uneven rows.") from error
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise UsageError("It is not a whole .npz file. Save one with numpy.savez(FILE, inputs=, targets=).") from error
+    arrays = {}
+    with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
+        assert archive.zip
+        if sum(entry.file_size for entry in archive.zip.infolist()) > MAX_BYTES:
+            raise UsageError(f"Unpacked, it is larger than the limit of {MAX_BYTES // 2**30} GiB.")
+        for name in archive:
+            try:
+                arrays[name] = archive[name]
+            except (ValueError, MemoryError) as error:
+                raise UsageError(f"{name} is damaged, or holds Python objects, such as uneven rows.") from error
     return as_examples(arrays)
 
 
 def gather_examples(dataset: Dataset[Any]) -> Examples:
     """From items that are tuples in the order of `NAMES`, or mappings with those keys."""
-    rows: dict[str, list[np.ndarray]] = {}
+    columns: dict[str, Any] = defaultdict(list)
     for row, item in enumerate(DataLoader(dataset, batch_size=None, generator=torch.Generator())):
-        if not isinstance(item, Mapping):
-            if not isinstance(item, list | tuple) or len(item) not in (2, 3):
-                raise UsageError(f"The dataset's row {row} must be (inputs, targets) or (inputs, targets, scored).")
+        if isinstance(item, list | tuple) and len(item) in (2, 3):
             item = dict(zip(NAMES, item, strict=False))
-        if row and item.keys() != rows.keys():
-            raise UsageError(f"The dataset's row {row} has {list(item)}, but row 0 has {list(rows)}.")
+        if not isinstance(item, Mapping):
+            raise UsageError(f"The dataset's row {row} must be (inputs, targets) or (inputs, targets, scored).")
+        if row and item.keys() != columns.keys():
+            raise UsageError(f"The dataset's row {row} has {list(item)}, but row 0 has {list(columns)}.")
         for name, given in item.items():
-            value = _as_array(f"{name}, row {row}", given)
-            rows.setdefault(name, []).append(value)
-            if value.shape != rows[name][0].shape:
-                raise UsageError(f"{name}, row {row}: its shape is {value.shape}, but row 0 has {rows[name][0].shape}.")
-    return as_examples({name: np.stack(values) for name, values in rows.items()})
+            place, column = f"{name}, row {row}", columns[name]
+            column.append(_as_array(place, given))
+            if column[-1].shape != column[0].shape:
+                raise UsageError(f"{place}: its shape is {column[-1].shape}, but row 0 has {column[0].shape}.")
+    return as_examples(columns)
 
 
 def as_examples(arrays: Mapping[str, Any]) -> Examples:
     """Whole numbers are tokens or classes, and floats are vectors. One target for an example is its last position's."""
     named = {name.strip().lower(): _as_array(name, values) for name, values in arrays.items()}
-    for name in sorted(named.keys() - {*NAMES}):
-        raise UsageError(f"Unknown array '{name}'. {suggest(name, NAMES)}")
+    for name in named:
+        check_choice("array", name, NAMES)
     if len(named) < len(arrays) or not {"inputs", "targets"} <= named.keys():
         raise UsageError(f"It needs one array named inputs and one named targets, but has {list(arrays)}.")
     inputs, targets, scored = named["inputs"], named["targets"], named.get("scored")
@@ -127,7 +129,7 @@ def as_examples(arrays: Mapping[str, Any]) -> Examples:
     return Examples(inputs, np.atleast_3d(targets) if is_float(targets) else targets, _scored(scored, targets))
 
 
-def _scored(given: np.ndarray | None, targets: np.ndarray) -> np.ndarray:
+def _scored(given: ndarray | None, targets: ndarray) -> ndarray:
     """Booleans (example, position): where `given` is true, if there is one, and the target is not marked."""
     scored = np.broadcast_to(True, targets.shape[:2]) if given is None else given
     if scored.shape != targets.shape[:2]:
@@ -142,14 +144,14 @@ def _scored(given: np.ndarray | None, targets: np.ndarray) -> np.ndarray:
     return scored
 
 
-def refuse_rows(name: str, values: np.ndarray, wrong: np.ndarray, problem: str) -> None:
+def refuse_rows(name: str, values: ndarray, wrong: ndarray, problem: str) -> None:
     """Name the first wrong value by its array and row, counted from 0."""
     if wrong.any():
         place = np.unravel_index(wrong.argmax(), wrong.shape)
         raise UsageError(f"{name}, row {place[0]}: {values[place]} {problem}.")
 
 
-def _as_array(name: str, values: Any) -> np.ndarray:
+def _as_array(name: str, values: Any) -> ndarray:
     try:
         if isinstance(values, Tensor):  # numpy has no bfloat16.
             values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
@@ -161,6 +163,6 @@ def _as_array(name: str, values: Any) -> np.ndarray:
     return array
 
 
-def _misshapen(name: str, values: np.ndarray, wanted: str) -> UsageError:
+def _misshapen(name: str, values: ndarray, wanted: str) -> UsageError:
     kind = "floats" if is_float(values) else "whole numbers"
     return UsageError(f"{name} must be {wanted}, but is {kind} of shape {values.shape}.")

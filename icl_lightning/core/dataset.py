@@ -1,7 +1,7 @@
 """A fixed set of examples as a task. A step's batch is still a pure function of the seed and the step."""
 
 import math
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, Self, get_args
 
@@ -10,13 +10,19 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from icl_lightning.core import array_values
-from icl_lightning.core.array_values import MAX_CLASSES, Reading
+from icl_lightning.core.array_values import (
+    MAX_CLASSES,
+    Reading,
+    count_classes,
+    count_features,
+    read_as,
+    refuse_doubtful_classes,
+)
 from icl_lightning.core.arrays import Examples, as_examples, gather_examples, is_float, read_examples
 from icl_lightning.core.contracts import Batch, Spec
 from icl_lightning.core.randomness import generator
 from icl_lightning.core.task import Score, Split, Task
-from icl_lightning.errors import UsageError, blaming, check_range
+from icl_lightning.errors import UsageError, blaming, check_choice, check_range
 
 _SPLIT_KEY, _EPOCH_KEY = 5, 6
 
@@ -53,7 +59,7 @@ class DatasetTask(Task):
         targets: Tensor | None = None,
         scored: Tensor | None = None,
         dataset: Dataset[Any] | None = None,
-        targets_as: Reading = None,
+        targets_as: Reading | None = None,
         held_out_share: float = 0.2,
         tokens: int | None = None,
         classes: int | None = None,
@@ -65,14 +71,15 @@ class DatasetTask(Task):
         self._arrays = {name: values for name, values in given.items() if values is not None}
         if (path is not None) + bool(self._arrays) + (dataset is not None) != 1:
             raise UsageError("Give only one source: path, dataset, or inputs with targets and any scored.")
-        if targets_as not in (None, *(readings := get_args(get_args(Reading)[0]))):
-            raise UsageError(f"targets_as must be one of {', '.join(readings)}, but is {targets_as!r}.")
+        if targets_as is not None:
+            check_choice("targets_as", targets_as, get_args(Reading))
         check_range("held_out_share", held_out_share, 0, 1)
-        check_range("tokens", 1 if tokens is None else tokens, 1, MAX_CLASSES)
-        check_range("classes", 1 if classes is None else classes, 1, MAX_CLASSES)
+        if tokens is not None:
+            check_range("tokens", tokens, 1, MAX_CLASSES)
+        if classes is not None:
+            check_range("classes", classes, 1, MAX_CLASSES)
         self.path, self._dataset, self.targets_as = path, dataset, targets_as
         self.held_out_share, self.tokens, self.classes, self.causal = held_out_share, tokens, classes, causal
-        self._epoch: tuple[tuple[int, int], Tensor] | None = None
 
     @cached_property
     def examples(self) -> Examples:
@@ -80,9 +87,11 @@ class DatasetTask(Task):
         with blaming(self._name):
             if self.path is not None:
                 found = read_examples(Path(self.path).expanduser())
+            elif self._dataset is not None:
+                found = gather_examples(self._dataset)
             else:
-                found = as_examples(self._arrays) if self._dataset is None else gather_examples(self._dataset)
-            return array_values.read_as(found, self.targets_as)
+                found = as_examples(self._arrays)
+            return read_as(found, self.targets_as)
 
     @property
     def _name(self) -> str:
@@ -96,7 +105,7 @@ class DatasetTask(Task):
             output_size = self._size("targets", targets, scored, "classes")
             if self.targets_as is None and not is_float(targets):
                 tokens = 0 if is_float(inputs) else input_size
-                array_values.refuse_doubtful_classes(self.examples, tokens, 0 if self.classes else output_size)
+                refuse_doubtful_classes(self.examples, tokens, 0 if self.classes else output_size)
         return Spec(
             inputs="vectors" if is_float(inputs) else "tokens",
             input_size=input_size,
@@ -109,10 +118,10 @@ class DatasetTask(Task):
     def _size(self, name: str, values: np.ndarray, used: np.ndarray, setting: str) -> int:
         size = getattr(self, setting)
         if not is_float(values):
-            return array_values.count_classes(name, values, used, setting, size)
+            return count_classes(name, values, used, setting, size)
         if size is not None:
             raise UsageError(f"{setting} needs whole numbers, but {name} holds floats.")
-        return array_values.count_features(name, values, used, strict=self.targets_as != "given")
+        return count_features(name, values, used, strict=self.targets_as != "given")
 
     @cached_property
     def fingerprints(self) -> Tensor:
@@ -122,18 +131,21 @@ class DatasetTask(Task):
     def rows(self) -> dict[str, Tensor]:
         """The rows in `train`, `validation` and `test`. Equal inputs are in one of them."""
         _, first, distinct = np.unique(self.fingerprints.numpy(), return_index=True, return_inverse=True)
-        return self.split(torch.from_numpy(first.argsort().argsort()[distinct]))
+        by_appearance = first.argsort().argsort()  # So that the split does not depend on the fingerprints' values.
+        return self.split(torch.from_numpy(by_appearance[distinct]))
 
     def split(self, groups: Tensor) -> dict[str, Tensor]:
         """The rows of each split, in a random order, given each row's group. Groups count from 0, and stay whole."""
         count = int(groups.max()) + 1
         if (kept := round(self.held_out_share * len(groups))) < 2 or count < 2:
-            problem = f"keeps {kept} of {len(groups)} examples, with {count} different inputs among them all"
-            raise UsageError(f"held_out_share {problem}, but validation and test need two.")
+            raise UsageError(
+                f"held_out_share keeps {kept} of {len(groups)} examples, with {count} different inputs among them all, "
+                "but validation and test need two."
+            )
         held_out = max(round(self.held_out_share * count), 2)
         validates = max(held_out // 4, 1)
-        places = torch.randperm(count, generator=generator(self.eval_seed, _SPLIT_KEY)).argsort()
-        places, rows = places[groups].sort(stable=True)
+        # The groups stand in a shuffled line: first those that validate, then those that test, then the others.
+        places, rows = _shuffled(count, self.eval_seed, _SPLIT_KEY).argsort()[groups].sort(stable=True)
         tests = rows if self.held_out_share == 1 else rows[(places >= validates) & (places < held_out)]
         return {"train": rows[places >= held_out], "validation": rows[places < validates], "test": tests}
 
@@ -187,8 +199,11 @@ class DatasetTask(Task):
             return super().batch(split, index, device)
         self.stage(index)  # It refuses a curriculum, which has nothing to lower.
         epoch, step = divmod(index, self.steps_per_epoch)
-        if self._epoch is None or self._epoch[0] != (self.seed, epoch):
-            order = torch.randperm(self.available("train"), generator=generator(self.seed, _EPOCH_KEY, epoch))
-            self._epoch = (self.seed, epoch), self.rows["train"][order]
-        rows = self._epoch[1][step * self.batch_size : (step + 1) * self.batch_size]
+        order = _shuffled(self.available("train"), self.seed, _EPOCH_KEY, epoch)
+        rows = self.rows["train"][order[step * self.batch_size : (step + 1) * self.batch_size]]
         return self.examples_at(rows)._replace(seed=self.seed).to(device)
+
+
+@lru_cache(maxsize=2)  # Every step of an epoch asks for the same order.
+def _shuffled(count: int, *key: int) -> Tensor:
+    return torch.randperm(count, generator=generator(*key))

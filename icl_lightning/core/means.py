@@ -14,6 +14,9 @@ from icl_lightning.core.rows import Row, Rows
 from icl_lightning.core.task import Score, Task
 from icl_lightning.errors import UsageError
 
+Key = tuple[Any, ...]
+"""An evaluation, a predictor and a metric, and then each coordinate as its name and value."""
+
 MAX_X = 10**6
 _Z_90 = NormalDist().inv_cdf(0.95)
 _ROUNDING = 1e-5  # How far a share that was summed in float32 may pass 1.
@@ -34,8 +37,8 @@ class _MeanByX(Metric):
         if size > len(self.moments):
             self.moments = F.pad(self.moments, (0, 0, 0, size - len(self.moments)))
         values = values.detach().to(self.moments.device).double()
-        fits = (values - 0.5).abs() < 0.5 + _ROUNDING if proportion else (values == 0) | (values == 1)
-        columns = [torch.ones_like(values), values, values.square(), ~fits | (proportion is False)]
+        is_share = (values - 0.5).abs() < 0.5 + _ROUNDING if proportion else (values == 0) | (values == 1)
+        columns = [torch.ones_like(values), values, values.square(), ~is_share | (proportion is False)]
         self.moments.index_add_(0, bins.to(self.moments.device), torch.stack(columns, dim=-1))
 
     def compute(self) -> Tensor:
@@ -71,7 +74,7 @@ class Means:
 
     def __init__(self, device: torch.device | str = "cpu", across_ranks: bool = False) -> None:
         self._device, self._across_ranks = device, across_ranks
-        self._means: dict[tuple[Any, ...], _MeanByX] = {}
+        self._means: dict[Key, _MeanByX] = {}
 
     def add(
         self,
@@ -112,13 +115,13 @@ class Means:
                 # Every rank needs the same bins, whatever its examples.
                 self._add(key, score.values, x, score.proportion, task.spec.max_length)
 
-    def _add(
-        self, key: tuple[Any, ...], values: Tensor, x: Any, proportion: bool | None, max_x: int | None = None
-    ) -> None:
+    def _add(self, key: Key, values: Tensor, x: Any, proportion: bool | None, max_x: int | None = None) -> None:
         bins = torch.as_tensor(-1 if x is None else x).expand(values.shape).flatten() + 1
         if x is not None and (bins.is_floating_point() or ((bins < 1) | (bins > (max_x or MAX_X) + 1)).any()):
-            limit = f"{MAX_X:,} and, in a task's score, to the spec's max_length"
-            raise UsageError(f"The x of '{key[2]}' must be whole numbers from 0 to {limit}.")
+            raise UsageError(
+                f"The x of '{key[2]}' must be whole numbers from 0 to {MAX_X:,} and, in a task's score, to the spec's "
+                "max_length."
+            )
         if key not in self._means:
             if any(isinstance(value, Tensor) for _, value in key[3:]):  # Equal tensors would be different keys.
                 raise UsageError(f"A coordinate of '{key[2]}' is a tensor. Give a number or a name.")
@@ -130,7 +133,7 @@ class Means:
         """A row for each mean that holds a value. That without an `x` comes after those with one."""
         rows = Rows()
         for (evaluation, predictor, metric, *coordinates), means in self._means.items():
-            bins = means.compute().view(-1, 4).roll(-1, dims=0)
+            bins = means.compute().view(-1, 4).roll(-1, dims=0)  # The bin without an `x` goes last.
             filled = bins[:, 0].nonzero()[:, 0]
             for x, numbers in zip(filled.tolist(), bins[filled, 1:].tolist(), strict=True):
                 row = Row(evaluation, predictor, metric, x if x < len(bins) - 1 else None, *numbers)
