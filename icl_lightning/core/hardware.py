@@ -90,12 +90,19 @@ def default_accelerator() -> str:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """On a GPU or on the CPU, where torch raises a plain RuntimeError."""
-    said = any(words in str(error) for words in ("DefaultCPUAllocator", "std::bad_alloc", "CUDA error: out of memory"))
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and said)
+    says_so = bool(re.search("DefaultCPUAllocator|std::bad_alloc|CUDA error: out of memory", str(error)))
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and says_so)
+
+
+def gathered(tensor: Any) -> Any:
+    """All of a tensor, which may be sharded. If it is, every rank must ask."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def shard_like(parameter: Any, whole: torch.Tensor) -> torch.Tensor:
-    """This rank's piece of a tensor that every rank holds whole, cut as a sharded parameter is."""
-    from torch.distributed.tensor import distribute_tensor  # Slow to import, and only sharded runs need it.
+    """This rank's piece of a tensor that every rank holds whole, cut as the parameter is, if that is sharded."""
+    if not hasattr(parameter, "full_tensor"):
+        return whole
+    from torch.distributed.tensor import distribute_tensor  # Slow to import.
 
     return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)

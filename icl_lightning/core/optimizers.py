@@ -12,9 +12,14 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from icl_lightning.config.describe import Recorded
-from icl_lightning.core.hardware import shard_like
+from icl_lightning.config.merge import Config
+from icl_lightning.core.hardware import gathered, shard_like
 from icl_lightning.errors import UsageError, check_choice, check_range
 
+Parameters = list[nn.Parameter]
+Betas = tuple[float, float]
+
+_BELOW_ONE = 1 - 1e-9
 _DECAYS = {
     "linear": lambda progress: 1 - progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
@@ -26,7 +31,7 @@ class Optimizer(Recorded, ABC):
     """Settings for an optimiser."""
 
     @abstractmethod
-    def build(self, matrices: list[nn.Parameter], others: list[nn.Parameter]) -> torch.optim.Optimizer:
+    def build(self, matrices: Parameters, others: Parameters) -> torch.optim.Optimizer:
         """The optimiser for a model's hidden matrices and its other parameters, at the peak rate."""
 
 
@@ -39,13 +44,11 @@ class AdamW(Optimizer):
         weight_decay: Decoupled decay of the hidden matrices.
     """
 
-    def __init__(
-        self, *, lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999), weight_decay: float = 0.0
-    ) -> None:
+    def __init__(self, *, lr: float = 1e-3, betas: Betas = (0.9, 0.999), weight_decay: float = 0.0) -> None:
         _check_adam(lr, betas, weight_decay)
         self.lr, self.betas, self.weight_decay = lr, betas, weight_decay
 
-    def build(self, matrices: list[nn.Parameter], others: list[nn.Parameter]) -> torch.optim.Optimizer:
+    def build(self, matrices: Parameters, others: Parameters) -> torch.optim.Optimizer:
         groups = [{"params": matrices, "weight_decay": self.weight_decay}, {"params": others}]
         return MuonAdamW(groups, self.lr, self.betas)
 
@@ -68,23 +71,24 @@ class Muon(Optimizer):
         momentum: float = 0.95,
         weight_decay: float = 0.0,
         adam_lr: float = 0.003,
-        betas: tuple[float, float] = (0.9, 0.99),
+        betas: Betas = (0.9, 0.99),
     ) -> None:
         _check_adam(lr, betas, weight_decay)
         check_range("adam_lr", adam_lr, 0)
-        check_range("momentum", momentum, 0, 1 - 1e-9)
-        self.lr, self.momentum, self.weight_decay, self.adam_lr, self.betas = lr, momentum, weight_decay, adam_lr, betas
+        check_range("momentum", momentum, 0, _BELOW_ONE)
+        self.lr, self.momentum, self.weight_decay = lr, momentum, weight_decay
+        self.adam_lr, self.betas = adam_lr, betas
 
-    def build(self, matrices: list[nn.Parameter], others: list[nn.Parameter]) -> torch.optim.Optimizer:
+    def build(self, matrices: Parameters, others: Parameters) -> torch.optim.Optimizer:
         muon = {"params": matrices, "lr": self.lr, "weight_decay": self.weight_decay, "muon_momentum": self.momentum}
         return MuonAdamW([muon, {"params": others}], self.adam_lr, self.betas)
 
 
-def _check_adam(lr: float, betas: tuple[float, float], weight_decay: float) -> None:
+def _check_adam(lr: float, betas: Betas, weight_decay: float) -> None:
     check_range("lr", lr, 0)
     check_range("weight_decay", weight_decay, 0)
     for beta in betas:
-        check_range("betas", beta, 0, 1 - 1e-9)
+        check_range("betas", beta, 0, _BELOW_ONE)
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -104,7 +108,7 @@ class MuonAdamW(torch.optim.AdamW):
     `torch.optim.Muon` takes one matrix at a time and always works in bfloat16, which some CPUs emulate.
     """
 
-    def __init__(self, groups: list[Any], lr: float, betas: tuple[float, float]) -> None:
+    def __init__(self, groups: list[Any], lr: float, betas: Betas) -> None:
         is_real = not any(parameter.is_complex() for group in groups for parameter in group["params"])
         super().__init__(groups, lr=lr, betas=betas, weight_decay=0.0, fused=is_real)  # The fused kernel needs that.
         # Leave unscaling to Lightning: Muon needs true gradients, and so does clipping.
@@ -127,7 +131,7 @@ class MuonAdamW(torch.optim.AdamW):
         return loss
 
     @torch.no_grad()
-    def _muon_step(self, matrices: list[Any], group: dict[str, Any]) -> None:
+    def _muon_step(self, matrices: list[Any], group: Config) -> None:
         """Update matrices of one shape together, and take their gradients so that AdamW passes them over."""
         gradients = [matrix.grad for matrix in matrices]
         for matrix in matrices:
@@ -138,15 +142,12 @@ class MuonAdamW(torch.optim.AdamW):
         momenta = [self.state[matrix]["momentum"] for matrix in matrices]
         torch._foreach_lerp_(momenta, gradients, 1 - group["muon_momentum"])
         torch._foreach_lerp_(gradients, momenta, group["muon_momentum"])  # torch 2.7 shards only the in-place form.
-        directions: Any = torch.stack(gradients)
+        directions = gathered(torch.stack(gradients))
 
         first = matrices[0]
-        sharded = hasattr(directions, "full_tensor")
-        whole = directions.full_tensor() if sharded else directions
         dtype = torch.bfloat16 if self.orthogonalise_in_bfloat16 else first.dtype
-        updates = list(orthogonalise(whole.to(dtype)).to(first.dtype).contiguous())
-        if sharded:
-            updates = [shard_like(first, update) for update in updates]
+        whole = orthogonalise(directions.to(dtype)).to(first.dtype).contiguous()
+        updates = [shard_like(first, update) for update in whole]
 
         rows, columns = first.shape
         if group["weight_decay"]:
@@ -198,10 +199,10 @@ class Scheduler(LRScheduler):
         # Early steps have the warm-up's rates, and later ones no higher rates than earlier ones.
         return [min(self.rate(peak, self.last_epoch - start) for start in (0, self.warms_from)) for peak in peaks]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Config:
         return {"last_epoch": self.last_epoch, "warms_from": self.warms_from}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Config) -> None:
         self.last_epoch, self.warms_from = state_dict["last_epoch"], state_dict.get("warms_from", 0)
         groups = self.optimizer.param_groups
         stored_rate = groups[0]["lr"]

@@ -7,53 +7,76 @@ import torch
 from lightning import Trainer
 from lightning.pytorch import callbacks
 
+from icl_lightning.config.merge import Config
 from icl_lightning.core.carried import filled
 from icl_lightning.core.contracts import Batch
 from icl_lightning.errors import UsageError
 
-_IDLE_VALUES: dict[str, tuple[int | None, ...]] = {
+# Lightning's settings that count epochs, each with the values at which it does nothing.
+_EPOCH_SETTINGS = {
     "max_epochs": (None, -1),
     "min_epochs": (None, 0),
     "check_val_every_n_epoch": (None, 1),
-    "overfit_batches": (0,),
-    "limit_train_batches": (None,),
     "reload_dataloaders_every_n_epochs": (0,),
 }
-_BY_EPOCH = {
+_EPOCH_CALLBACKS = {
     callbacks.StochasticWeightAveraging: "Use WeightAveraging or EMAWeightAveraging, which count steps.",
     callbacks.GradientAccumulationScheduler: "Accumulation only splits a batch here: set accumulate_grad_batches.",
     callbacks.BackboneFinetuning: "Train with the backbone frozen, then start a second run from those weights.",
 }
 
 
+def callbacks_of(trainer: Any, kind: Any) -> list[Any]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]
+
+
+def starts_step(trainer: Trainer, batch_idx: int) -> bool:
+    """Whether this part of a batch is the first of an optimiser step."""
+    return batch_idx % trainer.accumulate_grad_batches == 0
+
+
 def counts_epochs(trainer: Trainer) -> bool:
     return trainer.max_epochs not in (None, -1)
 
 
-def check_trainer(trainer: Trainer, has_epochs: bool = False) -> None:
+def check_trainer(trainer: Any, has_epochs: bool) -> None:
     """Refuse what counts epochs, unless the task has some and `max_epochs` counts them. Otherwise a run is one."""
-    by_epoch = has_epochs and counts_epochs(trainer)
-    no_epochs = "this run counts steps." if has_epochs else "a task is an endless stream, which has no epochs."
-    if trainer.max_steps < 0 and not by_epoch:
-        raise UsageError(f"Fit with Trainer(max_steps=...){' or max_epochs' if has_epochs else ': ' + no_epochs[:-1]}.")
-    if trainer.min_steps and trainer.min_epochs and not by_epoch:  # Lightning sets it to 1, which is the whole run.
-        raise UsageError(f"Give min_epochs=0 beside min_steps: {no_epochs}")
-    is_trial = trainer.fast_dev_run  # type: ignore[attr-defined]
-    for name, values in _IDLE_VALUES.items():
-        value = getattr(trainer, name)
-        is_all = name == "limit_train_batches" and isinstance(value, float) and value == 1
-        if value not in values and not is_all and not (by_epoch and "epoch" in name) and not is_trial:
-            raise UsageError(f"trainer.{name} cannot act: {no_epochs} Set the run's length in max_steps alone.")
-    validates_once = isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        name = type(callback).__name__
-        for kind, advice in _BY_EPOCH.items():
-            if isinstance(callback, kind):
-                raise UsageError(f"{name} acts between epochs, but {no_epochs} {advice}")
-        if isinstance(callback, callbacks.EarlyStopping) and validates_once and not by_epoch:
-            raise UsageError(f"{name} would look only after the last step: {no_epochs} Set val_check_interval.")
-        if isinstance(callback, callbacks.ModelCheckpoint) and (callback.every_n_epochs or 0) > 1 and not by_epoch:
-            raise UsageError(f"{name} would never save: {no_epochs} Replace every_n_epochs by every_n_train_steps.")
+    no_epochs = "this run counts steps" if has_epochs else "a task is an endless stream, which has no epochs"
+    is_set = {
+        "overfit_batches": trainer.overfit_batches,
+        "limit_train_batches": not _is_all(trainer.limit_train_batches),
+    }
+    if not (has_epochs and counts_epochs(trainer)):
+        if trainer.max_steps < 0:
+            raise UsageError(f"Fit with Trainer(max_steps=...){' or max_epochs' if has_epochs else ': ' + no_epochs}.")
+        _check_one_epoch(trainer, no_epochs)
+        is_set |= {name: getattr(trainer, name) not in idle for name, idle in _EPOCH_SETTINGS.items()}
+    for name in is_set:
+        if is_set[name] and not trainer.fast_dev_run:
+            raise UsageError(f"trainer.{name} cannot act: {no_epochs}. Set the run's length in max_steps alone.")
+    refuse_callbacks(trainer, _EPOCH_CALLBACKS, f"acts between epochs, but {no_epochs}")
+
+
+def _check_one_epoch(trainer: Trainer, no_epochs: str) -> None:
+    """Refuse what would wait for the end of an epoch that is the whole run."""
+    if trainer.min_steps and trainer.min_epochs:  # Lightning sets min_epochs to 1.
+        raise UsageError(f"Give min_epochs=0 beside min_steps: {no_epochs}.")
+    if _is_all(trainer.val_check_interval):
+        advice = {callbacks.EarlyStopping: "Set val_check_interval."}
+        refuse_callbacks(trainer, advice, f"would look only after the last step: {no_epochs}")
+    if any(saver.every_n_epochs > 1 for saver in callbacks_of(trainer, callbacks.ModelCheckpoint)):
+        raise UsageError(f"ModelCheckpoint would never save: {no_epochs}. Use every_n_train_steps, not every_n_epochs.")
+
+
+def _is_all(batches: object) -> bool:
+    """To Lightning, 1.0 is all batches, and 1 is one."""
+    return batches == 1 and isinstance(batches, float)
+
+
+def refuse_callbacks(trainer: Trainer, advice_by_kind: dict[Any, str], problem: str) -> None:
+    for kind, advice in advice_by_kind.items():
+        for callback in callbacks_of(trainer, kind):
+            raise UsageError(f"{type(callback).__name__} {problem}. {advice}")
 
 
 def check_batch_splits(batch_size: int, parts: int) -> None:
@@ -98,16 +121,17 @@ class TrainingStream:
 
     def __iter__(self) -> Iterator[Batch]:
         first_part, start = self.trainer.global_rank * self.accumulated, self.trainer.global_step
-        for step in range(start, (start // self.epoch + 1) * self.epoch if self.epoch else self.trainer.max_steps):
+        end = (start // self.epoch + 1) * self.epoch if self.epoch else self.trainer.max_steps
+        for step in range(start, end):
             batch = filled(self.draw(step), self.slots)
             for index in range(first_part, first_part + self.accumulated):
                 yield _part(batch, index, self.trainer.world_size * self.accumulated)
 
     # These two tell Lightning that the stream resumes. Its only state is the trainer's step.
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Config:
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Config) -> None:
         pass
 
 

@@ -2,148 +2,124 @@
 
 import io
 import signal
-from collections.abc import Sequence
-from pathlib import Path
-from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import EarlyStopping, Timer, WeightAveraging
+from lightning.pytorch.callbacks import EarlyStopping, Timer
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
-from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import move_data_to_device
 from numpy.random import SeedSequence
 
-from icl_lightning.config.merge import Config
 from icl_lightning.config.migrate import FORMAT
 from icl_lightning.core.checkpoints import Checkpoint
-from icl_lightning.errors import AllRanksFailed, Diverged, RunFailed, UsageError, suggest
+from icl_lightning.core.stream import callbacks_of, starts_step
+from icl_lightning.errors import AllRanksFailed, Diverged, RunFailed, suggest
 from icl_lightning.files import write_atomically
 from icl_lightning.run.folder import RunFolder
 from icl_lightning.run.isolation import stop_signals
 from icl_lightning.run.recipe import Recipe
-from icl_lightning.run.trainer import callbacks_of
 
 
 class Stopped(AllRanksFailed):
     """A signal or a time limit stopped the run, which can resume."""
 
 
-class AtomicCheckpointIO(TorchCheckpointIO):
-    """Writes one checkpoint, whole or not at all, and any copies. Lightning's own can swallow a failed rename.
+class Saver(Callback):
+    """Saves between steps, after the validation and the logs of the step before, so that a resume loses neither.
 
-    It runs on the first rank while the others wait, so it keeps a failure in `problem` for all ranks to raise.
+    After a signal, or once the run is `out_of_time`, it saves at the next step and stops.
     """
 
-    def __init__(self, recipe: Config, parameters: Sequence[str], copies: Sequence[Path]) -> None:
-        self.recipe, self.parameters, self.copies = recipe, parameters, copies
-        self.problem: RunFailed | None = None
-
-    def save_checkpoint(self, checkpoint: Checkpoint, path: Any, storage_options: Any = None) -> None:
-        if not all(checkpoint["state_dict"][name].isfinite().all() for name in self.parameters):
-            step = checkpoint["global_step"]
-            self.problem = Diverged(f"Training diverged: the weights are not finite by step {step}. Lower lr.")
-            return
-        # The recipe replaces Lightning's hyperparameters, which may be pickled objects.
-        kept = {key: each for key, each in checkpoint.items() if "hyper_parameters" not in key and "hparams" not in key}
-        kept = move_data_to_device(kept, "cpu")  # So that a machine without a GPU opens it.
-        content = io.BytesIO()  # torch reports a full disk as a bare assertion, so Python does the writing.
-        torch.save({**kept, "icl": {"format": FORMAT, "recipe": self.recipe}}, content)
-        try:
-            for each in (*self.copies, Path(path)):
-                write_atomically(each, [content.getbuffer()])
-        except RunFailed as error:
-            self.problem = AllRanksFailed(str(error))
-
-
-class Saver(Callback):
-    """Saves between steps, after the validation and the logs of the step before, so that a resume loses neither."""
+    received = 0
+    out_of_time = False
 
     def __init__(self, recipe: Recipe, folder: RunFolder, saved_step: int | None) -> None:
         self.recipe, self.folder, self.saved_step = recipe, folder, saved_step
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        step, schedule = trainer.global_step, self.recipe.checkpoints
-        if _starts_step(trainer, batch_idx) and ((step and step % schedule.every == 0) or schedule.keeps(step)):
-            self.save(trainer)
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.save(trainer)
-
-    def save(self, trainer: Trainer) -> None:
-        step, strategy = trainer.global_step, trainer.strategy
-        if step == self.saved_step and not trainer.should_stop:
-            return
-        for logger in trainer.loggers if trainer.is_global_zero else ():
-            logger.save()
-        parameters = [name for name, _ in trainer.lightning_module.named_parameters()]
-        kept = [self.folder.kept_checkpoint(step)] if self.recipe.checkpoints.keeps(step) else []
-        ours, theirs = AtomicCheckpointIO(self.recipe.data, parameters, kept), strategy.checkpoint_io
-        strategy.checkpoint_io = ours  # For this call only: a user's own callbacks save as they would anywhere.
-        try:
-            trainer.save_checkpoint(self.folder.last_checkpoint, weights_only=False)
-        finally:
-            strategy.checkpoint_io = theirs
-        if problem := strategy.broadcast(ours.problem):
-            raise problem
-        self.saved_step = step
-
-
-class Stopper(Callback):
-    """After a signal, or once the run is `out_of_time`, saves at the next step and stops."""
-
-    def __init__(self, saver: Saver) -> None:
-        self.saver, self.signal, self.out_of_time = saver, 0, False
-
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning's handlers exit with status 0, and can deadlock. `isolated` puts the earlier ones back.
         for number in stop_signals():
-            signal.signal(number, self._note_signal)
+            signal.signal(number, lambda number, _: setattr(self, "received", number))
         # Ranks agree on a signal through the CPU. Lightning's own check of its handler would wait for the GPU.
         self.ranks = dist.new_group(backend="gloo") if trainer.world_size > 1 else None
         trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
 
-    def _note_signal(self, number: int, frame: FrameType | None) -> None:
-        self.signal = number
-
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if _starts_step(trainer, batch_idx):
-            self._stop_if_signalled(trainer)
-            if self.out_of_time:
-                self.saver.save(trainer)
-                raise Stopped(f"The time limit stopped the run at step {trainer.global_step}, which is saved.")
+        if not starts_step(trainer, batch_idx):
+            return
+        step, schedule = trainer.global_step, self.recipe.checkpoints
+        if (step and step % schedule.every == 0) or schedule.keeps(step) or self.out_of_time:
+            self._save(trainer)
+        self._stop_if_signalled(trainer)
+        if self.out_of_time:
+            raise Stopped(f"The time limit stopped the run at step {step}, which is saved.")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer)
         self._stop_if_signalled(trainer)
 
     def _stop_if_signalled(self, trainer: Trainer) -> None:
-        received = torch.tensor(self.signal, device="cpu")
+        received = torch.tensor(self.received, device="cpu")
         if self.ranks is not None:  # A signal may reach one rank only.
             dist.all_reduce(received, dist.ReduceOp.MAX, self.ranks)
         if number := int(received):
-            self.saver.save(trainer)
+            self._save(trainer)
             name = signal.Signals(number).name
             raise Stopped(f"Stopped by {name} at step {trainer.global_step}, and saved.", 128 + number)
 
+    def _save(self, trainer: Trainer) -> None:
+        """Every rank helps to gather the checkpoint. The first writes it, and all raise its failure."""
+        if trainer.global_step == self.saved_step and not trainer.should_stop:
+            return
+        # Lightning's own writing can swallow a failed rename, so the checkpoint is taken from it just before that.
+        checkpoint: Checkpoint = {}
+        with patch.object(trainer.strategy, "save_checkpoint", lambda made, *_, **__: checkpoint.update(made)):
+            trainer.save_checkpoint(self.folder.last_checkpoint, weights_only=False)
+        if failure := trainer.strategy.broadcast(trainer.is_global_zero and self._write(trainer, checkpoint)):
+            raise failure
+        self.saved_step = trainer.global_step
+
+    def _write(self, trainer: Trainer, checkpoint: Checkpoint) -> Any:
+        """Write `last.ckpt` and any kept copy, each whole or not at all. A failure is returned, and not raised."""
+        for logger in trainer.loggers:
+            logger.save()
+        step, weights = trainer.global_step, checkpoint["state_dict"]
+        if not all(weights[name].isfinite().all() for name, _ in trainer.lightning_module.named_parameters()):
+            return Diverged(f"Training diverged: the weights are not finite by step {step}. Lower lr.")
+
+        # The recipe replaces Lightning's hyperparameters, which may be pickled objects.
+        kept = {key: part for key, part in checkpoint.items() if "hyper_parameters" not in key and "hparams" not in key}
+        kept["icl"] = {"format": FORMAT, "recipe": self.recipe.data}
+        content = io.BytesIO()  # torch reports a full disk as a bare assertion, so Python does the writing.
+        torch.save(move_data_to_device(kept, "cpu"), content)  # So that a machine without a GPU opens it.
+        try:
+            if self.recipe.checkpoints.keeps(step):
+                write_atomically(self.folder.kept_checkpoint(step), [content.getbuffer()])
+            write_atomically(self.folder.last_checkpoint, [content.getbuffer()])
+        except RunFailed as error:
+            return AllRanksFailed(str(error))
+
 
 class TimeLimit(Callback):
-    """Runs after Lightning's `Timer`, and hands its stop to the `Stopper`. Any other `should_stop` ends a run."""
+    """Runs after Lightning's `Timer`, and hands its stop to the `Saver`. Any other `should_stop` ends a run."""
 
-    def __init__(self, stopper: Stopper) -> None:
-        self.stopper = stopper
+    def __init__(self, saver: Saver) -> None:
+        self.saver = saver
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint) -> None:
-        for key in (timer.state_key for timer in callbacks_of(trainer, Timer)):
-            checkpoint["callbacks"].pop(key, None)  # The limit is for each start, or a resume would stop at once.
+        for timer in callbacks_of(trainer, Timer):  # The limit is for each start, or a resume would stop at once.
+            checkpoint["callbacks"].pop(timer.state_key, None)
 
     on_save_checkpoint = on_load_checkpoint
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        seconds_left = [timer.time_remaining() for timer in callbacks_of(trainer, Timer)]
-        if trainer.should_stop and trainer.strategy.broadcast(any(s is not None and s <= 0 for s in seconds_left)):
-            trainer.should_stop, self.stopper.out_of_time = False, True
+        seconds_left = (timer.time_remaining() for timer in callbacks_of(trainer, Timer))
+        is_up = any(seconds is not None and seconds <= 0 for seconds in seconds_left)
+        if trainer.should_stop and trainer.strategy.broadcast(is_up):
+            trainer.should_stop, self.saver.out_of_time = False, True
 
     on_fit_start = on_train_batch_end
 
@@ -157,21 +133,21 @@ class EarlyEnd(Callback):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint) -> None:
         trainer.should_stop = "stop_at" in checkpoint  # Only `min_steps` has put the end off.
-        for each in callbacks_of(trainer, EarlyStopping):
-            if state := checkpoint["callbacks"].get(each.state_key):
-                state["patience"] = each.patience  # Lightning would let the stored one win.
+        for stopping in callbacks_of(trainer, EarlyStopping):
+            if state := checkpoint["callbacks"].get(stopping.state_key):
+                state["patience"] = stopping.patience  # Lightning would let the stored one win.
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for each in callbacks_of(trainer, EarlyStopping):
-            if each.strict and each.monitor not in trainer.callback_metrics and not trainer.sanity_checking:
-                advice = suggest(each.monitor, trainer.callback_metrics)
-                raise AllRanksFailed(f"EarlyStopping watches '{each.monitor}', which is not logged. {advice}")
+        for stopping in callbacks_of(trainer, EarlyStopping):
+            if stopping.strict and stopping.monitor not in trainer.callback_metrics and not trainer.sanity_checking:
+                advice = suggest(stopping.monitor, trainer.callback_metrics)
+                raise AllRanksFailed(f"EarlyStopping watches '{stopping.monitor}', which is not logged. {advice}")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         failures = (EarlyStoppingReason.DIVERGENCE_THRESHOLD, EarlyStoppingReason.NON_FINITE_METRIC)
-        for each in callbacks_of(trainer, EarlyStopping):
-            if each.stopping_reason in failures:
-                raise Diverged(f"Training diverged by step {trainer.global_step}. {each.stopping_reason_message}")
+        for stopping in callbacks_of(trainer, EarlyStopping):
+            if stopping.stopping_reason in failures:
+                raise Diverged(f"Training diverged by step {trainer.global_step}. {stopping.stopping_reason_message}")
 
 
 class StepCounter(Callback):
@@ -197,20 +173,8 @@ class Seeder(Callback):
         self.seed = seed
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if _starts_step(trainer, batch_idx):
+        if starts_step(trainer, batch_idx):
             seed = int(SeedSequence((self.seed, trainer.global_rank, trainer.global_step)).generate_state(1)[0])
             torch.default_generator.manual_seed(seed)
             if pl_module.device.type == "cuda":
                 torch.cuda.manual_seed(seed)
-
-
-def check_averaging(trainer: Trainer) -> None:
-    """Refuse a weight average that would never begin."""
-    for average in callbacks_of(trainer, WeightAveraging):
-        if not any(average.should_update(step_idx=step) for step in range(trainer.max_steps)):
-            name = type(average).__name__
-            raise UsageError(f"trainer.callbacks: {name} would average none of the run's {trainer.max_steps} steps.")
-
-
-def _starts_step(trainer: Trainer, batch_idx: int) -> bool:
-    return batch_idx % trainer.accumulate_grad_batches == 0

@@ -1,37 +1,34 @@
 """`fit`: check everything, plan, train, evaluate and draw."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from icl_lightning.config.allow import Allow
+from icl_lightning.config.merge import Config
 from icl_lightning.config.read import Overrides, pairs
 from icl_lightning.core.checkpoints import load_weights, read_checkpoint
 from icl_lightning.core.model import Model
 from icl_lightning.core.stream import check_batch_splits
 from icl_lightning.errors import RunFailed, UsageError
 from icl_lightning.files import write_atomically
-from icl_lightning.run.callbacks import (
-    check_averaging,
-)
 from icl_lightning.run.evaluations import check_unseen, dry_run_training
 from icl_lightning.run.folder import RunFolder
 from icl_lightning.run.isolation import isolated
 from icl_lightning.run.monitoring import RunLogger, final_metrics
 from icl_lightning.run.processes import Job, run_jobs
 from icl_lightning.run.ranks import starts_processes
-from icl_lightning.run.recipe import Recipe, load_recipe, portable
+from icl_lightning.run.recipe import Recipe, RecipeLike, load_recipe, portable
 from icl_lightning.run.resume import Plan, plan_run
 from icl_lightning.run.stored_run import Run, earlier_training, open_run, read_step, stored_recipe
-from icl_lightning.run.trainer import build_trainer, should_compile
+from icl_lightning.run.trainer import build_trainer, check_averaging, should_compile
 from icl_lightning.run.training import Training, carry_out, note_failure, train
 
 
 def fit(
-    recipe: str | Path | Mapping[str, Any] | None = None,
+    recipe: RecipeLike | None = None,
     overrides: Overrides | None = None,
     *,
     out: Path | str | None = None,
@@ -52,7 +49,8 @@ def fit(
     """
     if out and resume:
         raise UsageError("Give --out or --resume, not both. With --recipe, --resume DIR starts a run or continues it.")
-    overrides, named = pairs(overrides), resume or out
+    overrides = pairs(overrides)
+    named, has_recipe = resume or out, recipe is not None
     with _noting_refusal(resume), ExitStack() as stack:
         resolved = _resolve(recipe, overrides, resume, allow)
         folder = RunFolder(named) if named else RunFolder.next_numbered(Path("runs"), resolved.source.name)
@@ -67,8 +65,9 @@ def fit(
             check_batch_splits(task.batch_size, trainer.world_size * trainer.accumulate_grad_batches)
             final_names = list(final_metrics(dry_run_training(resolved, task, model, trainer.strategy.root_device)))
             stamp, is_first_rank = folder.stamp(), trainer.is_global_zero
-            options = {"resumes": bool(resume), "whole_recipe": recipe is not None, "first_rank": is_first_rank}
-            plan = plan_run(folder, resolved, model, **options) if named else Plan("new")
+            plan = Plan("new")
+            if named:
+                plan = plan_run(folder, resolved, model, bool(resume), has_recipe, is_first_rank)
         if is_first_rank and plan.action == "finished":
             return open_run(folder, resolved)
         _start_weights(model, resolved, plan)
@@ -83,7 +82,7 @@ def fit(
             if folder.path != expected.path:  # Another process took that name during the checks.
                 trainer, stamp = build_trainer(resolved, folder.path), folder.stamp()
         if delegates:
-            _fit_in_command(resolved, folder, portable(overrides) if recipe is None else None)
+            _fit_in_command(resolved, folder, None if has_recipe else portable(overrides))
             return open_run(folder, resolved)
 
         # Train.
@@ -103,12 +102,12 @@ def fit(
 
 
 def resolve_recipe(
-    recipe: str | Path | Mapping[str, Any] | None = None,
+    recipe: RecipeLike | None = None,
     overrides: Overrides | None = None,
     *,
     resume: Path | str | None = None,
     allow: Allow = (),
-) -> dict[str, Any]:
+) -> Config:
     """The recipe that `fit` would run, with its types checked and every default filled in, as plain data."""
     resolved = _resolve(recipe, overrides, resume, allow)
     with resolved.source.naming_origins():
@@ -116,9 +115,7 @@ def resolve_recipe(
     return resolved.data
 
 
-def _resolve(
-    recipe: str | Path | Mapping[str, Any] | None, overrides: Overrides | None, resume: Path | str | None, allow: Allow
-) -> Recipe:
+def _resolve(recipe: RecipeLike | None, overrides: Overrides | None, resume: Path | str | None, allow: Allow) -> Recipe:
     if recipe is None:
         if resume is None:
             raise UsageError("Give --recipe NAME to start a run, or --resume DIR to continue one. See: icl recipes")
@@ -153,7 +150,7 @@ def _fit_in_command(recipe: Recipe, folder: RunFolder, changes_on_resume: Overri
         write_atomically(file, recipe.yaml())
         for module in recipe.imports.files.values():
             shutil.copy(module, temporary)
-        source = str(file) if changes_on_resume is None else None
+        source = str(file) if changes_on_resume is None else None  # A resume reads the run's own recipe.
         job = Job("", source, folder.path, changes_on_resume or (), recipe.imports.names)
         ((_, status),) = run_jobs([job], slots=[{}])
     if status:

@@ -1,4 +1,4 @@
-"""The run folder: its files, its lock, its record and its TensorBoard logs. Nothing here imports torch."""
+"""The run folder: its files, its lock and its record. Nothing here imports torch."""
 
 import json
 import os
@@ -6,18 +6,20 @@ import platform
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.metadata import version
-from itertools import chain, count
+from itertools import count, filterfalse
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from icl_lightning.config.merge import Config
 from icl_lightning.config.migrate import FORMAT, migrate_record
 from icl_lightning.config.yaml_text import read_mapping
 from icl_lightning.core.rows import Count, Rows
 from icl_lightning.errors import UsageError
 from icl_lightning.files import write_atomically
 from icl_lightning.report.results_file import read_results
+from icl_lightning.run.event_logs import Scalar, log_sizes, read_scalars
 from icl_lightning.run.lock import LEASE_FILE, LOCK_FILE, locked
 from icl_lightning.run.pretrained import PREFIX, locate, pretrained_name
 
@@ -31,14 +33,6 @@ class Status(NamedTuple):
 
     state: State
     reason: str = ""
-
-
-class Scalar(NamedTuple):
-    """One point of a curve in TensorBoard."""
-
-    name: str
-    step: int
-    value: float
 
 
 class RunFolder:
@@ -61,7 +55,6 @@ class RunFolder:
     def create_numbered(cls, parent: Path, name: str) -> "RunFolder":
         """Make the first of `name`, `name-2`, ... that does not exist. Two processes never get the same one."""
         with _writable(parent):
-            parent.mkdir(parents=True, exist_ok=True)
             while True:
                 folder = cls.next_numbered(parent, name)
                 with suppress(FileExistsError):
@@ -71,7 +64,7 @@ class RunFolder:
     @classmethod
     def next_numbered(cls, parent: Path, name: str) -> "RunFolder":
         paths = (parent / (name if number == 1 else f"{name}-{number}") for number in count(1))
-        return cls(next(path for path in paths if not os.path.lexists(path)))
+        return cls(next(filterfalse(os.path.lexists, paths)))
 
     @property
     def for_outputs(self) -> "RunFolder":
@@ -82,8 +75,10 @@ class RunFolder:
     def require_own(self) -> None:
         """Refuse to write in a shipped run."""
         if (name := pretrained_name(self.path)) is not None:
-            advice = f"Choose another folder. To train on from its weights, give --init_from={PREFIX}{name}."
-            raise UsageError(f"{PREFIX}{name} is part of the package, and cannot be changed. {advice}")
+            raise UsageError(
+                f"{PREFIX}{name} is part of the package, and cannot be changed. Choose another folder. "
+                f"To train on from its weights, give --init_from={PREFIX}{name}."
+            )
 
     def inside(self, path: Path) -> Path:
         """A path to write at, unless a link takes it out of this folder, which may have come from someone else."""
@@ -97,7 +92,7 @@ class RunFolder:
 
     def require_run(self) -> None:
         if not self.holds_run:
-            raise UsageError(f"{self.path} is not a run folder: it lacks {self.recipe.name} or {self.record.name}.")
+            raise UsageError(f"{self.path} is not a run folder: it lacks recipe.yaml or run.json.")
         self.read_record()
 
     def require_unused(self, advice: str = "Choose another folder.") -> None:
@@ -110,30 +105,25 @@ class RunFolder:
         if self.record.exists():  # Alone, it is what a run killed in its first instant leaves.
             self.read_record()
 
-    @contextmanager
-    def lock(self, wait: bool = False) -> Iterator[None]:
-        """Be the only writer. The lock does not outlast its holder."""
+    def lock(self, wait: bool = False) -> AbstractContextManager[object]:
+        """Be the only writer until the context ends. The lock does not outlast its holder."""
         self.require_own()
         # A file that is written whole replaces a link. Only folders, and files that are opened in place, follow one.
-        logs = [self.tensorboard, self.path / "lightning_logs"]
-        own = [self.path / LOCK_FILE, self.path / LEASE_FILE, self.checkpoints, self.figures, self.evaluations, *logs]
-        for path in chain(own, *(folder.rglob("*") for folder in logs)):
-            self.inside(path)
-        with ExitStack() as stack:
-            with _writable(self.path):
-                self.path.mkdir(parents=True, exist_ok=True)
-                try:
-                    stack.enter_context(locked(self.path, wait))
-                except TimeoutError:
-                    raise UsageError(
-                        f"Another process is writing {self.path}. Wait for it to end, or stop it."
-                    ) from None
-            yield
+        for name in (LOCK_FILE, LEASE_FILE, "checkpoints", "figures", "evaluations"):
+            self.inside(self.path / name)
+        for logs in (self.tensorboard, self.path / "lightning_logs"):
+            for path in (logs, *logs.rglob("*")):
+                self.inside(path)
+        with _writable(self.path):
+            try:
+                return locked(self.path, wait)
+            except TimeoutError:
+                raise UsageError(f"Another process is writing {self.path}. Wait for it to end, or stop it.") from None
 
     def stamp(self) -> list[tuple[int, int]]:
         """Changes whenever a run starts, saves or ends here, since each of these replaces a file."""
         files = [path.stat() for path in (self.record, self.last_checkpoint) if path.is_file()]
-        return [(each.st_ino, each.st_mtime_ns) for each in files]
+        return [(file.st_ino, file.st_mtime_ns) for file in files]
 
     def status(self) -> Status:
         """From `run.json`. Only `results.csv` makes a run finished, since a kill can come between the two."""
@@ -173,8 +163,8 @@ class RunFolder:
         return self.checkpoints / f"step-{step}.ckpt"
 
     def kept_steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)\.ckpt", path.name) for path in self.checkpoints.glob("*.ckpt"))
-        return sorted(int(name[1]) for name in names if name)
+        matches = (re.fullmatch(r"step-(\d+)", path.stem) for path in self.checkpoints.glob("*.ckpt"))
+        return sorted(int(match[1]) for match in matches if match)
 
     def latest_checkpoint(self) -> Path | None:
         """`last.ckpt` or, without it, the newest kept one."""
@@ -188,7 +178,7 @@ class RunFolder:
     def counts(self) -> dict[str, Count]:
         return {name: Count(**count) for name, count in self.read_record().get("counts", {}).items()}
 
-    def read_record(self) -> dict[str, Any]:
+    def read_record(self) -> Config:
         """The figures' axis, the status, and how each stretch of training ran, in today's format."""
         try:
             with self.record.open("rb") as file:
@@ -215,69 +205,24 @@ class RunFolder:
     def add_copy(self, file: Path) -> Path:
         """Copy a file into the run, under a name that no earlier copy has."""
         names = (self.inputs.absolute() / f"{number}-{file.name[-50:]}" for number in count(1))
-        copy = self.inside(next(path for path in names if not os.path.lexists(path)))
+        copy = self.inside(next(filterfalse(os.path.lexists, names)))
         write_atomically(copy, [file.read_bytes()])
         return copy
 
     def scalars(self) -> list[Scalar]:
         """Every scalar that TensorBoard shows, by name and step. A damaged log is refused."""
-        from tensorboard.compat.proto.event_pb2 import SessionLog  # Slow to import.
-
-        logs = [(path, *_read_events(path)) for path in self._logs()]
-        logs.sort(key=lambda log: log[1][0].wall_time if log[1] else 0)
         interval = read_mapping(self.recipe).get("trainer", {}).get("log_every_n_steps") or 50
         sizes = self.read_record().get("log_bytes", {})
-        scalars: list[Scalar] = []
-        torn = None  # A kill may cut off the last record. That loses nothing from before the last checkpoint.
-        for path, events, is_torn in logs:
-            if path.stat().st_size < sizes.get(path.name, 0):
-                raise _damaged(path, "its end is missing")
-            for event in events:
-                if event.session_log.status == SessionLog.START:  # A resume, which repeats the steps from here on.
-                    if torn and event.step - max((each.step for each in scalars), default=0) > interval:
-                        raise _damaged(torn, "its end is missing")
-                    scalars, torn = [each for each in scalars if each.step < event.step], None
-                values = [each for each in event.summary.value if each.HasField("simple_value")]
-                scalars += [Scalar(each.tag, event.step, each.simple_value) for each in values]
-            torn = path if is_torn else torn
-        if torn and self.results.exists():
-            raise _damaged(torn, "its end is missing")
-        return sorted(scalars, key=lambda each: each[:2])
+        return read_scalars(self.tensorboard, sizes, interval, is_finished=self.results.exists())
 
     def record_log_sizes(self) -> None:
-        """A log that was cut between two records has valid checksums, so only its size gives it away."""
-        self.update_record(log_bytes={log.name: log.stat().st_size for log in self._logs()})
-
-    def _logs(self) -> list[Path]:
-        return [path for path in self.tensorboard.glob("*tfevents*") if path.is_file()]
+        self.update_record(log_bytes=log_sizes(self.tensorboard))
 
     def update_record(self, **entries: Any) -> None:
         self.write_record(**self.read_record() | entries)
 
     def write_record(self, axis: str, **entries: Any) -> None:
         write_atomically(self.record, json.dumps({"format": FORMAT, "axis": axis, **entries}, indent=2) + "\n")
-
-
-def _read_events(path: Path) -> tuple[list[Any], bool]:
-    """A log's events, and whether its last record is cut off. `EventFileLoader` would hide this reader's errors."""
-    from tensorboard.compat.proto.event_pb2 import Event
-    from tensorboard.compat.tensorflow_stub import errors, pywrap_tensorflow
-
-    reader, events = pywrap_tensorflow.PyRecordReader_New(str(path)), []
-    try:
-        while True:
-            reader.GetNext()
-            events.append(Event.FromString(reader.record()))
-    except errors.OutOfRangeError:
-        return events, not events
-    except (errors.DataLossError, MemoryError, OverflowError) as error:
-        if "has truncated record" in str(error):
-            return events, True
-        raise _damaged(path, "a checksum does not match") from error
-
-
-def _damaged(path: Path, cause: str) -> UsageError:
-    return UsageError(f"The TensorBoard log {path} is damaged ({cause}). Restore a copy, or move it away.")
 
 
 def versions() -> dict[str, str]:
@@ -288,7 +233,9 @@ def versions() -> dict[str, str]:
 
 @contextmanager
 def _writable(path: Path) -> Iterator[None]:
+    """Make a folder if need be, and refuse it if that or the context's own writing fails."""
     try:
+        path.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
         raise UsageError(f"Cannot write in {path}: {error.strerror}.") from error

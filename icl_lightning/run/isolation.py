@@ -51,7 +51,7 @@ def isolated() -> Iterator[None]:
 def _restore(environment: dict[str, str], threads: int, deterministic: int) -> None:
     for key in os.environ.keys() - environment.keys():
         del os.environ[key]
-    os.environ.update({key: value for key, value in environment.items() if os.environ.get(key) != value})
+    os.environ.update(environment)
     if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)
     torch.set_deterministic_debug_mode(deterministic)

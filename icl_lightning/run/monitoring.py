@@ -1,7 +1,7 @@
 """What a run adds to the model's own logs: settings, norms, speed, figures, tracked metrics and final results."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from time import perf_counter
 from typing import Any
@@ -14,17 +14,17 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 from torch.utils.tensorboard.summary import hparams
 
-from icl_lightning.config.merge import flatten
-from icl_lightning.core.contracts import Predictor
-from icl_lightning.core.evaluation import evaluate, headlines
-from icl_lightning.core.logged_module import catch_up_averages, is_logging_step, log_at_step
+from icl_lightning.config.merge import Config, flatten
+from icl_lightning.core.evaluation import headlines
+from icl_lightning.core.hardware import gathered
+from icl_lightning.core.logged_module import Metrics, catch_up_averages, is_logging_step, log_at_step, validate
 from icl_lightning.core.rows import MODEL, Row, Rows
+from icl_lightning.core.stream import callbacks_of
 from icl_lightning.core.task import Split, Task
 from icl_lightning.errors import UsageError, root_cause
 from icl_lightning.report.figures import draw_table, missing_glyphs_ignored
 from icl_lightning.run.folder import RunFolder
 from icl_lightning.run.recipe import CheckpointSchedule, Recipe
-from icl_lightning.run.trainer import callbacks_of
 
 # Skills can appear within the first hundred steps, long before the first validation.
 _EARLY_STEPS = CheckpointSchedule(keep_per_decade=10)
@@ -46,7 +46,7 @@ class RunLogger(TensorBoardLogger):
         pass
 
 
-def final_metrics(rows: Sequence[Row]) -> dict[str, float]:
+def final_metrics(rows: Sequence[Row]) -> Metrics:
     """The model's headlines, by their names in the logs."""
     return {f"final/{name}": value for name, value in headlines(row for row in rows if row.predictor == MODEL).items()}
 
@@ -54,8 +54,11 @@ def final_metrics(rows: Sequence[Row]) -> dict[str, float]:
 @contextmanager
 def open_logger(logger: Logger, recipe: Recipe, final_names: Sequence[str]) -> Iterator[None]:
     """Give a logger the run's settings, and afterwards tell it how the run ended."""
-    settings = flatten({key: recipe.data[key] for key in ("seed", "data", "model", "trainer")})
-    settings = {key: value if isinstance(value, int | float) else str(value) for key, value in settings.items()}
+    settings = {
+        key: value if isinstance(value, int | float) else str(value)
+        for key, value in flatten(recipe.data).items()
+        if key.startswith(("seed", "data", "model", "trainer"))
+    }
     users_wandb_run = getattr(sys.modules.get("wandb"), "run", None)
     try:
         if isinstance(logger, TensorBoardLogger):  # `log_hyperparams` would add a made-up point to each curve.
@@ -83,31 +86,30 @@ class Monitor(Callback):
 
     def __init__(self, task: Task) -> None:
         self.task = task
-        self.norms: dict[str, float] = {}
+        self.norms: Metrics = {}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.since = trainer.global_step, perf_counter()
+        self.last_step, self.last_time = trainer.global_step, perf_counter()
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         if is_logging_step(trainer, trainer.global_step + 1):
-            weights = [each for each in pl_module.parameters() if each.requires_grad]
-            gradients = [each.grad for each in weights if each.grad is not None]  # Before they are clipped.
+            weights = [weight for weight in pl_module.parameters() if weight.requires_grad]
+            gradients = [weight.grad for weight in weights if weight.grad is not None]  # Before they are clipped.
             self.norms = {"train/gradient_norm": _norm(gradients), "train/weight_norm": _norm(weights)}
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        step, (last_step, last_time) = trainer.global_step, self.since
-        if step != last_step and is_logging_step(trainer):
-            self.since = step, perf_counter()
-            speed = (step - last_step) * self.task.batch_size / (self.since[1] - last_time)
+        step = trainer.global_step
+        if step != self.last_step and is_logging_step(trainer):
+            speed = (step - self.last_step) * self.task.batch_size / (perf_counter() - self.last_time)
             stage = {f"curriculum/{key}": value for key, value in self.task.stage(step - 1).items()}
+            self.last_step, self.last_time = step, perf_counter()
             log_at_step(trainer, {"train/examples_per_second": speed, **self.norms, **stage})
 
 
 @torch.no_grad()
 def _norm(tensors: Sequence[torch.Tensor]) -> float:
     """The Euclidean norm of all the values. Of sharded tensors, every rank must ask for it."""
-    norm: Any = torch.nn.utils.get_total_norm(tensors)
-    return float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
+    return float(gathered(torch.nn.utils.get_total_norm(tensors)))
 
 
 class Plotter(Callback):
@@ -122,27 +124,21 @@ class Plotter(Callback):
             self.on_train_end(trainer, pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        boards = [each for each in trainer.loggers if isinstance(each, TensorBoardLogger)]
-        if not (
-            boards and pl_module.validation_rows and trainer.is_global_zero and trainer.global_step > self.drawn_at
-        ):
+        step, rows = trainer.global_step, pl_module.validation_rows
+        boards = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+        if not (boards and rows and trainer.is_global_zero and step > self.drawn_at):
             return
-        self.drawn_at = step = trainer.global_step
-        self.solver_rows = self.solver_rows or _validate(self.task.for_model(pl_module), self.solvers, "validation")
-        rows = pl_module.validation_rows + self.solver_rows
-        for metric in dict.fromkeys(row.metric for row in pl_module.validation_rows):
-            table = Rows(row._replace(evaluation=f"step {step}") for row in rows if row.metric == metric).table()
-            figure = draw_table(table, self.task.axis)
+        self.drawn_at = step
+        self.solver_rows = self.solver_rows or validate(self.task.for_model(pl_module), self.solvers, "validation")
+        table = Rows(rows + self.solver_rows).table().assign(evaluation=f"step {step}")
+        for metric in dict.fromkeys(row.metric for row in rows):
+            figure = draw_table(table[table.metric == metric], self.task.axis)
             with missing_glyphs_ignored():
                 for board in boards:
                     board.experiment.add_figure(f"curves/{metric}", figure, step, close=False)
 
 
-def _validate(task: Task, predictors: Mapping[str, Predictor], name: str, split: Split = "validation") -> list[Row]:
-    return evaluate(task, predictors, examples=task.validation_examples, name=name, split=split)
-
-
-def tracked_split(evaluation: Mapping[str, Any]) -> Split:
+def tracked_split(evaluation: Config) -> Split:
     """Tracking never looks at the test examples."""
     return "pool" if evaluation["split"] == "pool" else "validation"
 
@@ -151,11 +147,11 @@ class Tracker(Callback):
     """Logs the headline as `tracked/EVALUATION/METRIC`: at ten steps a decade, at each validation, and at the end."""
 
     def __init__(self, recipe: Recipe, step: int) -> None:
-        tracked = {name: each for name, each in recipe.evaluations.items() if each["track"]}
-        self.tracked = {name: (recipe.task(each["data"]), each) for name, each in tracked.items()}
-        swapping = {name: each["model"] for name, each in tracked.items() if each["model"]}
-        self.rules = {name: recipe.model(recipe.task().spec, changes).halting for name, changes in swapping.items()}
-        self.done = step
+        self.done, self.tracked = step, []
+        for name, evaluation in recipe.evaluations.items():
+            if evaluation["track"]:
+                rule = recipe.model(recipe.task().spec, evaluation["model"]).halting if evaluation["model"] else None
+                self.tracked.append((f"tracked/{name}", evaluation, recipe.task(evaluation["data"]), rule))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         if _EARLY_STEPS.keeps(trainer.global_step) or trainer.global_step == trainer.max_steps:
@@ -165,10 +161,10 @@ class Tracker(Callback):
         if trainer.global_step == self.done:
             return
         self.done = trainer.global_step
-        for name, (task, evaluation) in self.tracked.items():
+        for name, evaluation, task, rule in self.tracked:
             # Every rank scores every example, since a sharded model needs all ranks in each pass.
-            with _as_evaluated(trainer, pl_module, self.rules.get(name)):
-                rows = _validate(task, {MODEL: pl_module}, f"tracked/{name}", tracked_split(evaluation))
+            with _as_evaluated(trainer, pl_module, rule):
+                rows = validate(task, {MODEL: pl_module}, name, tracked_split(evaluation))
             log_at_step(trainer, headlines(row for row in rows if row.metric in evaluation["track"]))
 
 
@@ -201,10 +197,12 @@ class StepProgress(Callback):
         self.bar.start()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        step, total, loss = trainer.global_step, trainer.max_steps, trainer.progress_bar_metrics.get("train/loss")
+        step, total = trainer.global_step, trainer.max_steps
+        loss = trainer.progress_bar_metrics.get("train/loss")
         note = "" if loss is None else f"loss {loss:.4g}"
         self.bar.update(self.line, completed=step, description=note)
-        if not self.bar.console.is_interactive and step < total and 10 * step // total > 10 * self.shown_step // total:
+        passes_a_tenth = 10 * step // total > 10 * self.shown_step // total
+        if passes_a_tenth and step < total and not self.bar.console.is_interactive:
             self.bar.console.print(f"step {step}/{total} {note}", highlight=False)
         self.shown_step = step
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from subprocess import TimeoutExpired
+from typing import Any
 
 import torch.distributed as dist
 from lightning import Trainer
@@ -25,18 +26,19 @@ def is_lone_slurm_task() -> bool:
 
 def starts_processes(trainer: Trainer) -> bool:
     """Whether Lightning would run this program again, because no launcher such as torchrun or srun did."""
-    cluster = getattr(trainer.strategy, "cluster_environment", None)
-    return trainer.world_size > 1 and cluster is not None and not cluster.creates_processes_externally
+    strategy: Any = trainer.strategy  # Every strategy for several ranks has a cluster.
+    return trainer.world_size > 1 and not strategy.cluster_environment.creates_processes_externally
 
 
 def check_launch(trainer: Trainer) -> None:
     """Refuse settings under which a device would stay idle, or a rank would wait for one that never starts."""
-    wanted, cluster = trainer.num_devices * trainer.num_nodes, getattr(trainer.strategy, "cluster_environment", None)
+    wanted = trainer.num_devices * trainer.num_nodes
     by_launcher = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)  # torchrun, srun
     launched = by_launcher if by_launcher > 1 else trainer.world_size
     if launched != wanted:
         were = "1 process was" if launched == 1 else f"{launched} processes were"
         raise UsageError(f"{were} launched, but trainer.devices x trainer.num_nodes is {wanted}. Make them equal.")
+    cluster = getattr(trainer.strategy, "cluster_environment", None)
     if isinstance(cluster, LightningEnvironment) and trainer.num_nodes > 1 and "MASTER_ADDR" not in os.environ:
         raise UsageError(
             f"trainer.num_nodes is {trainer.num_nodes}, but nothing starts the others. Use srun or torchrun."

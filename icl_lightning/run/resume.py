@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from icl_lightning.core.checkpoints import load_weights, read_checkpoint
+from icl_lightning.core.checkpoints import read_checkpoint
 from icl_lightning.core.model import Model
 from icl_lightning.errors import UsageError
 from icl_lightning.run.changes import changed_settings, changes_experiment
@@ -23,7 +23,7 @@ class Plan(NamedTuple):
 
 
 def plan_run(
-    folder: RunFolder, recipe: Recipe, model: Model, *, resumes: bool, whole_recipe: bool, first_rank: bool
+    folder: RunFolder, recipe: Recipe, model: Model, resumes: bool, whole_recipe: bool, first_rank: bool
 ) -> Plan:
     """Refuse a folder that the run cannot use. `whole_recipe` says that the user gave one, and not only overrides."""
     if whole_recipe and is_false_start(folder):
@@ -45,8 +45,8 @@ def _plan_resume(folder: RunFolder, recipe: Recipe, model: Model, whole_recipe: 
         return Plan("new")
 
     checkpoint = read_checkpoint(latest)
-    load_weights(model, checkpoint)
-    step, is_longer = checkpoint["global_step"], recipe.max_steps > stored.max_steps
+    step = checkpoint["global_step"]
+    is_longer = recipe.max_steps > stored.max_steps
     if recipe.max_steps < step:
         raise UsageError(f"{folder.path} is at step {step} already, past trainer.max_steps={recipe.max_steps}.")
     ended_early = checkpoint.get("stop_at") == step
@@ -55,8 +55,10 @@ def _plan_resume(folder: RunFolder, recipe: Recipe, model: Model, whole_recipe: 
     finished = final_step(folder) == step and not is_longer
     trains = not (finished or ended_early or step == recipe.max_steps)
     if changed and not trains:
-        advice = "Use icl eval, or raise trainer.max_steps."
-        raise UsageError(f"{folder.path} has finished training, so {changed[0]} cannot change. {advice}")
+        raise UsageError(
+            f"{folder.path} has finished training, so {changed[0]} cannot change. "
+            "Use icl eval, or raise trainer.max_steps."
+        )
     return Plan("finished" if finished else "resume", latest, step, trains)
 
 

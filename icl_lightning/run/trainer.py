@@ -5,10 +5,11 @@ import platform
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
+from lightning.fabric.loggers import Logger
 from lightning.pytorch import callbacks
 from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
@@ -16,15 +17,14 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
 
+from icl_lightning.config.merge import Config
 from icl_lightning.core.contracts import Batch
 from icl_lightning.core.hardware import default_accelerator, has_fast_bfloat16, unusable_gpu
-from icl_lightning.core.stream import check_epochs, check_trainer
+from icl_lightning.core.stream import callbacks_of, check_epochs, check_trainer, refuse_callbacks
 from icl_lightning.core.task import Task
-from icl_lightning.errors import UsageError, check_range, root_cause
+from icl_lightning.errors import UsageError, blaming, check_range, root_cause
 from icl_lightning.run.ranks import check_launch, is_lone_slurm_task
 from icl_lightning.run.recipe import Recipe
-
-C = TypeVar("C", bound=Callback)
 
 # Compiling takes about half a minute, and saves roughly a third of each step.
 _CPU_FLOPS_THAT_REPAY = 5e12
@@ -39,6 +39,7 @@ _DEFAULTS = {
     "enable_model_summary": False,
     "enable_autolog_hparams": False,
 }
+_LOWEST = {"accumulate_grad_batches": 1, "gradient_clip_val": 0, "log_every_n_steps": 1}
 _REFUSED_KEYS = {
     "fast_dev_run": "Every run starts with a dry run. For a short one, lower trainer.max_steps.",
     "barebones": "For less logging, set trainer.logger and trainer.enable_progress_bar to false.",
@@ -63,28 +64,27 @@ _REFUSED_CALLBACKS = {
 def build_trainer(recipe: Recipe, root: Path | None = None) -> Trainer:
     """The recipe's trainer, with only the recipe's callbacks and loggers. Building it starts and writes nothing."""
     given = recipe.trainer_arguments()
-    _check_arguments(given)
-    own_callbacks = _objects(given.get("callbacks"))
-    # Under SLURM, Lightning resumes from whatever it finds in the root folder.
-    arguments: dict[str, Any] = {**_DEFAULTS, "default_root_dir": root, **given, "max_steps": recipe.max_steps}
-    arguments |= {"max_epochs": None, "callbacks": own_callbacks, "logger": _objects(given.get("logger")) or False}
-    arguments.setdefault("enable_checkpointing", _any_is(own_callbacks, callbacks.Checkpoint))
-    # Without a bar of the user's, `fit` adds its own.
-    arguments["enable_progress_bar"] = given.get("enable_progress_bar", True) and _any_is(
-        own_callbacks, callbacks.ProgressBar
-    )
-
-    # Twenty points make a curve. But these callbacks count validations, so more of them would change the run.
-    counted = _any_is(own_callbacks, callbacks.EarlyStopping | callbacks.Checkpoint)
-    usual = 500 if counted else min(500, max(10, recipe.max_steps // 20))
-    interval = given.get("val_check_interval", min(usual, recipe.max_steps))
-    if not isinstance(interval, int) or interval < 1:
-        raise UsageError(f"trainer.val_check_interval must be a number of optimiser steps, but is {interval}.")
-    arguments["val_check_interval"] = interval * given.get("accumulate_grad_batches", 1)  # Lightning counts parts.
+    _check_keys(given)
+    has_bar = bool(_given(given, "callbacks", callbacks.ProgressBar))  # Without one of the user's, `fit` adds its own.
+    arguments = {
+        **_DEFAULTS,
+        "default_root_dir": root,  # Under SLURM, Lightning resumes from whatever it finds there.
+        "enable_checkpointing": bool(_given(given, "callbacks", callbacks.Checkpoint)),
+        **given,
+        "max_steps": recipe.max_steps,
+        "max_epochs": None,
+        "val_check_interval": _validation_interval(given, recipe.max_steps),
+        "callbacks": _given(given, "callbacks"),  # A copy, since Lightning adds to the list.
+        "logger": _given(given, "logger", Logger) or False,
+        "enable_progress_bar": has_bar and given.get("enable_progress_bar", True),
+    }
     try:
         trainer = Trainer(**arguments | _hardware(arguments))
     except Exception as error:
         raise UsageError(f"trainer: {root_cause(error)}") from error
+
+    with blaming("trainer.callbacks"):
+        refuse_callbacks(trainer, _REFUSED_CALLBACKS, "cannot act in icl fit")
     has_epochs = given.get("max_epochs", -1) > 0
     check_trainer(trainer, has_epochs)
     if has_epochs:
@@ -94,58 +94,59 @@ def build_trainer(recipe: Recipe, root: Path | None = None) -> Trainer:
     return trainer
 
 
-def callbacks_of(trainer: Trainer, kind: type[C]) -> list[C]:
-    return [each for each in trainer.callbacks if isinstance(each, kind)]  # type: ignore[attr-defined]
+def _given(arguments: Config, key: str, kind: Any = object) -> list[Any]:
+    """The objects of a kind under a key that takes one object or several."""
+    value = arguments.get(key, [])
+    return [item for item in (value if isinstance(value, Iterable) else [value]) if isinstance(item, kind)]
 
 
-def _objects(given: Any) -> list[Any]:
-    if given is None or isinstance(given, bool):
-        return []
-    return list(given) if isinstance(given, Iterable) else [given]
-
-
-def _any_is(objects: Iterable[Any], kind: Any) -> bool:
-    return any(isinstance(each, kind) for each in objects)
-
-
-def _check_arguments(given: dict[str, Any]) -> None:
+def _check_keys(given: Config) -> None:
     """Refuse what `fit` would overwrite or ignore."""
     refused = dict(_REFUSED_KEYS)
-    own_callbacks = _objects(given.get("callbacks"))
     if given.get("enable_checkpointing") is False:
         refused["enable_checkpointing"] = "A run is evaluated from its checkpoint. To save less, set checkpoints.every."
-    if _any_is(own_callbacks, callbacks.Timer):
+    if _given(given, "callbacks", callbacks.Timer):
         refused["max_time"] = "Lightning ignores it beside a Timer. Give one of the two."
-    if _any_is(_objects(given.get("plugins")), CheckpointIO) and not _any_is(own_callbacks, callbacks.Checkpoint):
+    if _given(given, "plugins", CheckpointIO) and not _given(given, "callbacks", callbacks.Checkpoint):
         refused["plugins"] = "A CheckpointIO serves only a ModelCheckpoint of yours. The run writes its own files."
-    for key in (key for key in given if key in refused):
-        raise UsageError(f"trainer.{key} cannot act in icl fit. {refused[key]}")
-    for kind, reason in _REFUSED_CALLBACKS.items():
-        for each in (each for each in own_callbacks if isinstance(each, kind)):
-            raise UsageError(f"trainer.callbacks: {type(each).__name__} cannot act in icl fit. {reason}")
-    for key, lowest in {"accumulate_grad_batches": 1, "gradient_clip_val": 0, "log_every_n_steps": 1}.items():
-        check_range(f"trainer.{key}", given.get(key, lowest), lowest)
+    for key, value in given.items():
+        if key in refused:
+            raise UsageError(f"trainer.{key} cannot act in icl fit. {refused[key]}")
+        if key in _LOWEST:
+            check_range(f"trainer.{key}", value, _LOWEST[key])
 
 
-def _hardware(arguments: dict[str, Any]) -> dict[str, Any]:
+def _validation_interval(given: Config, steps: int) -> int:
+    """In parts of a batch, which are what Lightning counts."""
+    # Twenty points make a curve. But these callbacks count validations, so more of them would change the run.
+    is_counted = _given(given, "callbacks", callbacks.EarlyStopping | callbacks.Checkpoint)
+    usual = 500 if is_counted else max(10, steps // 20)
+    interval = given.get("val_check_interval", min(usual, 500, steps))
+    if not isinstance(interval, int) or interval < 1:
+        raise UsageError(f"trainer.val_check_interval must be a number of optimiser steps, but is {interval}.")
+    return interval * given.get("accumulate_grad_batches", 1)
+
+
+def _hardware(arguments: Config) -> Config:
     """The accelerator, the precision, the strategy and the cluster, where ours differ from Lightning's choices."""
-    accelerator, plugins = arguments.get("accelerator", "auto"), _objects(arguments.get("plugins"))
+    accelerator, strategy = arguments.get("accelerator", "auto"), arguments.get("strategy")
     chosen = {"accelerator": default_accelerator() if accelerator == "auto" else accelerator}
-    if (on_gpu := chosen["accelerator"] in ("cuda", "gpu")) and (problem := unusable_gpu()):
+    on_gpu = chosen["accelerator"] in ("cuda", "gpu")
+    if on_gpu and (problem := unusable_gpu()):
         raise UsageError(problem)
-    if "precision" not in arguments and not _any_is(plugins, Precision):
+    if "precision" not in arguments and not _given(arguments, "plugins", Precision):
         device = torch.device("cuda" if on_gpu and torch.cuda.is_available() else "cpu")
         chosen["precision"] = "bf16-mixed" if has_fast_bfloat16(device) else "32-true"
-    if arguments.get("strategy") == "fsdp":
+    if strategy == "fsdp":
         from icl_lightning.run.sharding import ShardedStrategy  # Slow to import.
 
         kind: Any = CUDAAccelerator if on_gpu else CPUAccelerator
         devices = kind.auto_device_count() if arguments["devices"] == "auto" else arguments["devices"]
         found = kind.get_parallel_devices(kind.parse_devices(devices))
         chosen["strategy"] = ShardedStrategy(ranks=len(found) * arguments.get("num_nodes", 1))
-    clusters = [*plugins, getattr(arguments.get("strategy"), "cluster_environment", None)]
-    if is_lone_slurm_task() and not _any_is(clusters, ClusterEnvironment):
-        chosen["plugins"] = [*plugins, LightningEnvironment()]
+    has_cluster = _given(arguments, "plugins", ClusterEnvironment) or getattr(strategy, "cluster_environment", None)
+    if is_lone_slurm_task() and not has_cluster:
+        chosen["plugins"] = [*_given(arguments, "plugins"), LightningEnvironment()]
     return chosen
 
 
@@ -160,6 +161,14 @@ def _check_supported(trainer: Trainer) -> None:
             f"trainer.precision: {trainer.precision} would round the weights and the targets to 16 bits or fewer. "
             "Use bf16-mixed or 32-true."
         )
+
+
+def check_averaging(trainer: Trainer) -> None:
+    """Refuse a weight average that would never begin."""
+    for average in callbacks_of(trainer, callbacks.WeightAveraging):
+        if not any(average.should_update(step_idx=step) for step in range(trainer.max_steps)):
+            name = type(average).__name__
+            raise UsageError(f"trainer.callbacks: {name} would average none of the run's {trainer.max_steps} steps.")
 
 
 def announce(trainer: Trainer, recipe: Recipe, compiled: bool) -> None:
@@ -207,12 +216,6 @@ def compiler_works(device: torch.device) -> bool:
     return True
 
 
-def _repeated_parts(model: nn.Module) -> list[nn.Module]:
-    """Repeated blocks share one compiled graph, so the wait does not grow with depth."""
-    blocks = [block for module in model.modules() if isinstance(module, nn.ModuleList) for block in module]
-    return blocks or [getattr(model, "backbone", model)]
-
-
 class Compiler(Callback):
     """Runs compiled code on training batches of full size, and plain code on all others.
 
@@ -231,7 +234,9 @@ class Compiler(Callback):
         batch = self.task.batch("train", last_step)
         self.full_size = batch.inputs.shape[1:]
         self.sizes_vary = pl_module.batch_grows(batch, last_step)
-        for module in _repeated_parts(pl_module):
+        # Repeated blocks share one compiled graph, so the wait does not grow with depth.
+        blocks = [block for module in pl_module.modules() if isinstance(module, nn.ModuleList) for block in module]
+        for module in blocks or [getattr(pl_module, "backbone", pl_module)]:
             module.compile(dynamic=self.sizes_vary)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:

@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from lightning import Callback, Trainer
+from lightning import Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from icl_lightning.core.checkpoints import load_weights
@@ -15,10 +15,10 @@ from icl_lightning.core.model import Model
 from icl_lightning.core.task import Task
 from icl_lightning.errors import Diverged, Leak, RunFailed, UsageError, root_cause
 from icl_lightning.files import write_atomically
-from icl_lightning.run.callbacks import EarlyEnd, Saver, Seeder, StepCounter, Stopped, Stopper, TimeLimit
+from icl_lightning.run.callbacks import EarlyEnd, Saver, Seeder, StepCounter, Stopped, TimeLimit
 from icl_lightning.run.cost import Stopwatch, training_record
 from icl_lightning.run.evaluations import score
-from icl_lightning.run.folder import RunFolder, State, versions
+from icl_lightning.run.folder import RunFolder, versions
 from icl_lightning.run.monitoring import Monitor, Plotter, StepProgress, Tracker, final_metrics, open_logger
 from icl_lightning.run.provenance import behaviour, keep_modules, origin
 from icl_lightning.run.ranks import ending_together
@@ -27,6 +27,8 @@ from icl_lightning.run.results import save_results
 from icl_lightning.run.resume import Plan, saved_no_step
 from icl_lightning.run.stored_run import final_step, read_step
 from icl_lightning.run.trainer import Compiler, announce
+
+_STATES = {Stopped: "stopped", KeyboardInterrupt: "stopped", Diverged: "diverged", Leak: "leaks"}
 
 
 class Training(NamedTuple):
@@ -79,9 +81,14 @@ def _record_start(training: Training) -> None:
         "versions": versions(),
         **origin(),
     }
-    stretches = [*(folder.read_record().get("training", []) if folder.holds_run else []), stretch]
-    inputs = {path: copy.name for path, copy in recipe.copies.items()}
-    folder.write_record(task.axis, status="running", trained_to=task.trained_to, training=stretches, inputs=inputs)
+    earlier = folder.read_record().get("training", []) if folder.holds_run else []
+    folder.write_record(
+        task.axis,
+        status="running",
+        trained_to=task.trained_to,
+        training=[*earlier, stretch],
+        inputs={path: copy.name for path, copy in recipe.copies.items()},
+    )
     write_atomically(folder.recipe, recipe.yaml())
 
 
@@ -89,14 +96,17 @@ def train(training: Training) -> None:
     """What every rank does."""
     recipe, task, model, trainer, folder, plan, compiled = training
     step, saver = plan.step or 0, Saver(recipe, folder, plan.step)
-    stopper = Stopper(saver)
     # A step is logged before it is saved, and saved before a user's callback starts the next.
-    first: list[Callback] = [StepCounter(), Stopwatch(), Monitor(task), Plotter(recipe, task, step), EarlyEnd()]
-    first += [saver, stopper, Seeder(recipe.seed), *([Compiler(task)] if compiled else [])]
-    wants_bar = recipe.config["trainer"].get("enable_progress_bar") is not False and not trainer.progress_bar_callback
-    first += [StepProgress(step, recipe.max_steps)] if wants_bar and trainer.is_global_zero else []
-    last = [Tracker(recipe, step), TimeLimit(stopper)]  # These read what the user's callbacks have done in a step.
-    trainer.callbacks = [*first, *trainer.callbacks, *last]  # type: ignore[attr-defined]
+    first = [StepCounter(), Stopwatch(), Monitor(task), Plotter(recipe, task, step), EarlyEnd(), saver]
+    first.append(Seeder(recipe.seed))
+    if compiled:
+        first.append(Compiler(task))
+    wants_bar = recipe.config["trainer"].get("enable_progress_bar") is not False
+    if wants_bar and trainer.is_global_zero and not trainer.progress_bar_callback:
+        first.append(StepProgress(step, recipe.max_steps))
+    last = [Tracker(recipe, step), TimeLimit(saver)]  # These read what the user's callbacks have done in a step.
+    trainer.callbacks = first + trainer.callbacks + last  # type: ignore[attr-defined]
+
     if not model.training:  # Such as the model of another run, given live.
         model.train()
     with ending_together(trainer), fast_float32():
@@ -108,9 +118,11 @@ def train(training: Training) -> None:
             raise UsageError(f"trainer: {error}") from error
         except Exception as error:
             # Lightning's TensorBoard logger turns a failed write into a ValueError.
-            if isinstance(cause := error.__cause__ if type(error) is ValueError else error, OSError):
-                kept = "The last checkpoint is unchanged."
-                raise RunFailed(f"Could not write in {folder.path}: {cause}. {kept}") from error
+            cause = error.__cause__ if type(error) is ValueError else error
+            if isinstance(cause, OSError):
+                raise RunFailed(
+                    f"Could not write in {folder.path}: {cause}. The last checkpoint is unchanged."
+                ) from error
             if is_out_of_memory(error):
                 raise _out_of_memory(recipe, task, trainer, folder) from error
             raise
@@ -129,8 +141,11 @@ def _finish(recipe: Recipe, task: Task, trainer: Trainer, folder: RunFolder) -> 
     folder.record_log_sizes()
     spare = recipe.model(task.spec)
     load_weights(spare, checkpoint)
-    folder.update_record(behaviour=behaviour(recipe, task, spare))
-    folder.update_record(step=step, **training_record(spare.to(device), task, checkpoint))
+    folder.update_record(
+        behaviour=behaviour(recipe, task, spare),
+        step=step,
+        **training_record(spare.to(device), task, checkpoint),
+    )
     save_results(rows, task.axis, folder)
     reason = f"A callback ended training at step {step}." if step < recipe.max_steps else ""
     folder.update_record(status="finished", reason=reason)
@@ -151,8 +166,8 @@ def _out_of_memory(recipe: Recipe, task: Task, trainer: Trainer, folder: RunFold
 
 
 def note_failure(folder: RunFolder, error: BaseException) -> None:
-    kinds: dict[Any, State] = {Stopped | KeyboardInterrupt: "stopped", Diverged: "diverged", Leak: "leaks"}
-    other = "out of memory" if is_out_of_memory(error.__cause__ or error) else "failed"
-    state = next((state for kind, state in kinds.items() if isinstance(error, kind)), other)
+    """Record how a run has ended."""
+    otherwise = "out of memory" if is_out_of_memory(error.__cause__ or error) else "failed"
+    state = _STATES.get(type(error), otherwise)
     with suppress(RunFailed, UsageError):  # The disk may be full, and the first error is the one to report.
         folder.update_record(status=state, reason=str(error) if isinstance(error, RunFailed) else root_cause(error))

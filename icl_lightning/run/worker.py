@@ -10,10 +10,10 @@ import os
 import runpy
 import signal
 import sys
-from collections.abc import Mapping
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from threading import Thread
 from typing import Any
 
@@ -64,7 +64,8 @@ def _warm_up() -> None:
     gc.enable()
 
 
-def _run(requests: Connection, handlers: Mapping[signal.Signals, Any], arguments: list[str], log: str | None) -> None:
+def _run(requests: Connection, handlers: Any, arguments: list[str], log: Path | None) -> None:
+    """Be one `icl` command, with the signal `handlers` that the worker started with."""
     import numpy as np
     import torch
 
@@ -73,10 +74,10 @@ def _run(requests: Connection, handlers: Mapping[signal.Signals, Any], arguments
         signal.signal(number, handler)
     np.random.seed()  # As in a new process.
     torch.default_generator.seed()
-    if log is not None:
-        file = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(file, stream.fileno())
+    if log:
+        with log.open("ab") as file:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(file.fileno(), stream.fileno())
     sys.argv[1:] = arguments
     runpy.run_module("icl_lightning.cli", run_name="__main__", alter_sys=True)  # So Lightning can start more ranks.
 
