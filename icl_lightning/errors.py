@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from math import inf
 from pathlib import Path
 from sysconfig import get_path
 from traceback import extract_tb
@@ -48,22 +49,24 @@ def root_cause(error: BaseException) -> str:
     message = str(error).strip().partition("\n")[0]
     if isinstance(error, UsageError):
         return message
-    own = [frame for frame in extract_tb(error.__traceback__) if is_users_file(Path(frame.filename))]
-    return f"{type(error).__name__}: {message}" + (f" ({own[-1].filename}, line {own[-1].lineno})" if own else "")
+    place = ""
+    for frame in extract_tb(error.__traceback__):
+        if is_users_file(Path(frame.filename)):
+            place = f" ({frame.filename}, line {frame.lineno})"
+    return f"{type(error).__name__}: {message}{place}"
 
 
 def is_users_file(path: Path) -> bool:
     """Whether a file or folder of code is neither ours, nor Python's, nor an installed library's."""
-    ours = Path(__file__).parent
     is_library = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    is_ours_or_pythons = path.is_relative_to(ours) or path.is_relative_to(get_path("stdlib"))
+    is_ours_or_pythons = path.is_relative_to(Path(__file__).parent) or path.is_relative_to(get_path("stdlib"))
     return path.exists() and not is_library and not is_ours_or_pythons
 
 
-def check_range(name: str, value: float, low: float, high: float = float("inf")) -> None:
+def check_range(name: str, value: float, low: float, high: float = inf) -> None:
     """Refuse a value outside `low .. high`, NaN and infinity included."""
-    if not low <= value <= high or value == float("inf"):
-        allowed = f"at least {low}" if high == float("inf") else f"between {low} and {high}"
+    if not low <= value <= high or value == inf:
+        allowed = f"at least {low}" if high == inf else f"between {low} and {high}"
         raise UsageError(f"{name} must be {allowed}, but is {value}.")
 
 

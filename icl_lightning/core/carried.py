@@ -30,7 +30,7 @@ class CarriedParts:
         """What this part of the batch left in the step before. At first, that is only its slots' numbers."""
         own = trainer.accumulate_grad_batches
         self.turn %= own
-        index, parts = trainer.global_rank * own + self.turn, trainer.world_size * own
+        index, parts = trainer.global_rank * own + self.turn, trainer.world_size * own  # Among all ranks' parts.
         carried = self.parts.get(self.turn)
         if carried is None:
             carried = {name: whole[index::parts].to(batch.inputs.device) for name, whole in self.stored.items()}

@@ -55,7 +55,7 @@ def as_checkpoint(model: Any) -> Checkpoint:
 def load_weights(model: Any, checkpoint: Checkpoint, trains: bool = False) -> None:
     """Load every weight, or name the first that does not fit. A model that `trains` may have a new halting rule."""
     stored, needed = _weights_for(model, checkpoint, trains), model.state_dict()
-    for name in (*needed, *stored):
+    for name in needed | stored:
         has, needs = (tuple(side[name].shape) if name in side else "absent" for side in (stored, needed))
         if has != needs:
             raise UsageError(
@@ -98,7 +98,7 @@ def add_description(checkpoint: Checkpoint, model: Any) -> None:
     checkpoint["icl"] = {"format": FORMAT}
     checkpoint["trained_on"] = model.trained_on
     checkpoint["icl_model"] = describe(model)
-    # `save_hyperparameters` would pickle the objects among them.
+    # `save_hyperparameters` would pickle the objects among the arguments. If the description has them all, they go.
     if "hyper_parameters" in checkpoint and has_plain_form(model):
         given = checkpoint["hyper_parameters"].items()
         checkpoint["hyper_parameters"] = {key: value for key, value in given if _is_plain(value)}
@@ -111,7 +111,10 @@ def _is_plain(value: Any) -> bool:
 
 
 def load_model(cls: Any, path: Any, allow: Allow, changes: Config, weights_only: bool, **options: Any) -> Any:
-    """`Model.load_from_checkpoint`. Where a checkpoint cannot make its model, the caller's `spec` and the rest do."""
+    """`Model.load_from_checkpoint`.
+
+    If the checkpoint does not describe its model, that is made from Lightning's hyperparameters and the `changes`.
+    """
     if weights_only and isinstance(path, str | os.PathLike) and "://" not in str(path):
         checkpoint = read_checkpoint(Path(path).expanduser())
     elif hasattr(path, "read"):
@@ -134,7 +137,8 @@ def load_model(cls: Any, path: Any, allow: Allow, changes: Config, weights_only:
     model.on_load_checkpoint(checkpoint)
     strict = model.strict_loading if options["strict"] is None else options["strict"]
     model.load_state_dict(_weights_for(model, checkpoint, trains=not strict), strict=strict)
-    return model.to(options["map_location"]) if isinstance(options["map_location"], str | torch.device) else model
+    place = options["map_location"]
+    return model.to(place) if isinstance(place, str | torch.device) else model
 
 
 def _described_model(checkpoint: Checkpoint, cls: type, allow: Allow, changes: Config) -> Any:

@@ -2,10 +2,9 @@
 
 import os
 import re
-import shutil
 import subprocess
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type != "cpu":
         return False
-    features = Path("/proc/cpuinfo")  # Linux lists them there. No processor of a Mac has these two.
+    features = Path("/proc/cpuinfo")  # Only Linux has this file, but no Mac's processor has the two features anyway.
     return features.exists() and not {"avx512_bf16", "amx_bf16"}.isdisjoint(features.read_text().split())
 
 
@@ -54,19 +53,19 @@ def unusable_gpu() -> str | None:
     """Why torch cannot use this machine's NVIDIA GPU, if there is one and it cannot."""
     if torch.cuda.is_available():
         return _missing_kernels()
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (program := shutil.which("nvidia-smi")):
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
-    with suppress(OSError, subprocess.SubprocessError):
-        query = [program, "--query-gpu=name,driver_version", "--format=csv,noheader"]
-        listed = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
-        if "," in listed:
-            name, _, driver = listed.splitlines()[0].rpartition(", ")
-            build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
-            return (
-                f"torch {torch.__version__} cannot use this machine's {name}: it is built {build}, and the driver is "
-                f"{driver}. Install a torch for that driver from pytorch.org."
-            )
-    return None
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        listed = subprocess.check_output(query, stderr=subprocess.DEVNULL, text=True, timeout=10)
+        name, driver = listed.partition("\n")[0].rsplit(", ", 1)
+    except (OSError, subprocess.SubprocessError, ValueError):  # There is no driver, or it lists no GPU.
+        return None
+    build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+    return (
+        f"torch {torch.__version__} cannot use this machine's {name}: it is built {build}, and the driver is "
+        f"{driver}. Install a torch for that driver from pytorch.org."
+    )
 
 
 def _missing_kernels() -> str | None:

@@ -29,9 +29,10 @@ def generator(*key: int) -> torch.Generator:
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Fix torch's global random numbers on the CPU and a model's device, and afterwards put them back as they were."""
-    kind, others = ("cuda", []) if device is None or device.type not in ("cuda", "mps") else (device.type, [device])
-    with torch.random.fork_rng(others, device_type=kind):
+    gpus = [device] if device and device.type in ("cuda", "mps") else []
+    with torch.random.fork_rng(gpus, device_type=gpus[0].type if gpus else "cuda"):
         torch.default_generator.manual_seed(seed)
-        for other in others:
-            torch.get_device_module(other).set_rng_state(torch.Generator(other).manual_seed(seed).get_state(), other)
+        for gpu in gpus:
+            state = torch.Generator(gpu).manual_seed(seed).get_state()
+            torch.get_device_module(gpu).set_rng_state(state, gpu)
         yield

@@ -67,7 +67,7 @@ class Rows(list[Row]):
             row.over = counts if isinstance(counts, Count) else counts.get(row.evaluation, row.over)
             found[row.evaluation].add(row.over)
         self.counts = {name: count for name, (count, *others) in found.items() if count and not others}
-        """The count of each evaluation whose rows agree on it. In a sweep they may not."""
+        """The count of each evaluation, if all its rows have the same. A sweep's members may differ."""
 
     def table(self) -> "pd.DataFrame":
         """A column for each coordinate, then the seven of `results.csv`, then `examples` and `left_out`."""

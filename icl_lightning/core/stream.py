@@ -40,7 +40,10 @@ def counts_epochs(trainer: Trainer) -> bool:
 
 
 def check_trainer(trainer: Any, has_epochs: bool) -> None:
-    """Refuse what counts epochs, unless the task has some and `max_epochs` counts them. Otherwise a run is one."""
+    """Refuse what counts epochs, unless the task has some and `max_epochs` counts them.
+
+    Otherwise the whole run is one epoch to Lightning.
+    """
     no_epochs = "this run counts steps" if has_epochs else "a task is an endless stream, which has no epochs"
     is_set = {
         "overfit_batches": trainer.overfit_batches,
@@ -51,8 +54,8 @@ def check_trainer(trainer: Any, has_epochs: bool) -> None:
             raise UsageError(f"Fit with Trainer(max_steps=...){' or max_epochs' if has_epochs else ': ' + no_epochs}.")
         _check_one_epoch(trainer, no_epochs)
         is_set |= {name: getattr(trainer, name) not in idle for name, idle in _EPOCH_SETTINGS.items()}
-    for name in is_set:
-        if is_set[name] and not trainer.fast_dev_run:
+    for name, given in is_set.items():
+        if given and not trainer.fast_dev_run:
             raise UsageError(f"trainer.{name} cannot act: {no_epochs}. Set the run's length in max_steps alone.")
     refuse_callbacks(trainer, _EPOCH_CALLBACKS, f"acts between epochs, but {no_epochs}")
 

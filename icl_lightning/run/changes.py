@@ -7,15 +7,24 @@ from icl_lightning.errors import UsageError
 from icl_lightning.run.folder import RunFolder
 from icl_lightning.run.recipe import Recipe
 
-# A key stands for all that start with it. These cannot change a result.
+# Three groups of settings. An entry stands for every key that starts with it.
+# The harmless ones cannot change a result.
 _HARMLESS = (
-    *("checkpoints.", "description", "cost", "expect", "trainer.enable_progress_bar", "trainer.enable_model_summary"),
-    *("trainer.log_every_n_steps", "trainer.logger", "trainer.profiler", "trainer.max_time"),
+    "checkpoints.",
+    "description",
+    "cost",
+    "expect",
+    "trainer.enable_progress_bar",
+    "trainer.enable_model_summary",
+    "trainer.log_every_n_steps",
+    "trainer.logger",
+    "trainer.profiler",
+    "trainer.max_time",
 )
-# These can, but they say where and how long a run trains, and not what it is.
+# The conditions can change a result, but they say where and how long a run trains, and not what the experiment is.
 _CONDITIONS = ("trainer.", "compile")
 _CLIPPING = "trainer.gradient_clip"
-# These change the experiment, but the weights can follow them.
+# The adjustable ones change the experiment, but the weights can follow them.
 _ADJUSTABLE = ("data.", "model.optimizer.", "model.schedule", "evaluate.", _CLIPPING)
 
 
@@ -57,7 +66,8 @@ def changed_condition(folder: RunFolder, recipe: Recipe, precision: str) -> str 
     """Why a fresh run of the same experiment, in this precision, could differ from the stored one, if it could."""
     changed = changed_settings(folder, recipe.reread(folder.recipe), recipe, repeats_recipe=True)
     # A precision has several spellings, and a recipe may leave it to the machine. What counts is the one that ran.
-    was_asked, ran_in = changed.pop("trainer.precision", None), folder.read_record()["training"][-1]["precision"]
+    was_asked = changed.pop("trainer.precision", None)
+    ran_in = folder.read_record()["training"][-1]["precision"]
     if ran_in == precision:
         return next(iter(changed.values()), None)
     if was_asked or "precision" in recipe.data["trainer"]:

@@ -134,12 +134,15 @@ def _start_weights(model: Model, recipe: Recipe, plan: Plan) -> None:
         model.check_settings()
     if not (source := plan.checkpoint or recipe.config["init_from"]):
         return
-    start = RunFolder(source)
-    checkpoint = read_step(start) if start.path.is_dir() else read_checkpoint(start.path)
+    folder = RunFolder(source)
+    if folder.path.is_dir():
+        checkpoint = read_step(folder)
+    else:
+        checkpoint = read_checkpoint(folder.path)
+        folder = RunFolder(folder.path.parent.parent)
     load_weights(model, checkpoint, trains=True)
-    if "trained_on" not in checkpoint:
-        folder = start if start.path.is_dir() else RunFolder(start.path.parent.parent)
-        with suppress(UsageError):  # It may be no run's, or need a module that this run does not allow.
+    if "trained_on" not in checkpoint:  # Before format 3, only the run's recipe says what the weights have trained on.
+        with suppress(UsageError):  # The checkpoint may be no run's, or the run may need a module that is not allowed.
             model.remember(earlier_training(stored_recipe(folder, allow=recipe.imports.names).task()))
 
 
@@ -160,7 +163,7 @@ def _fit_in_command(recipe: Recipe, folder: RunFolder, changes_on_resume: Overri
 
 @contextmanager
 def _noting_refusal(path: Path | str | None) -> Iterator[None]:
-    """A run that is refused writes nothing, unless a sweep has left a status in its folder for it to fill in."""
+    """Record why a sweep's member was refused. Its folder is `waiting`; any other refused run writes nothing."""
     try:
         yield
     except Exception as error:

@@ -10,7 +10,8 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-# Lightning's notes are about settings that a recipe makes on purpose. Some of its parts report through the same log.
+# Lightning's own notes are about settings that a recipe makes on purpose, so they are silenced.
+# But callbacks and profilers that the user has asked for report through the same log, and must be heard.
 _LOG_LEVELS = {
     "lightning.pytorch": logging.WARNING,
     "lightning.fabric": logging.WARNING,

@@ -19,8 +19,8 @@ def locate(path: Path | str) -> Path:
     given = Path(path).as_posix()
     if not given.lower().startswith(PREFIX) or os.path.lexists(given):
         return Path(path).expanduser()
-    name, names = given[len(PREFIX) :].strip().lower(), pretrained_names()
-    if name not in names:
+    name = given.lower().removeprefix(PREFIX).strip()
+    if name not in (names := pretrained_names()):
         raise UsageError(f"No recipe called '{name[:80]}' comes with weights. {suggest(name, names)}")
     return ROOT / name
 

@@ -37,7 +37,8 @@ def users_modules(recipe: Recipe) -> set[str]:
 def keep_modules(folder: RunFolder, recipe: Recipe) -> None:
     """Copy those of the user's modules into the run that are single files."""
     loaded = recipe.imports.files
-    imported = users_files(users_modules(recipe) & sys.modules.keys() - {"__main__"}, loaded)
+    importable = sys.modules.keys() - {"__main__"}
+    imported = users_files(users_modules(recipe) & importable, loaded)
     single = [file for name, file in imported.items() if "/" not in name and is_users_file(file)]
     for file in [*loaded.values(), *single]:
         copy = folder.path / file.name
@@ -57,7 +58,7 @@ def behaviour(recipe: Recipe, task: Task, model: Model) -> float | None:
 
 
 def check_behaviour(folder: RunFolder, recipe: Recipe, task: Task, model: Model) -> None:
-    """Refuse a run whose task or model has been edited since. An edit that changes nothing for it does no harm."""
+    """Refuse a run whose task or model has been edited since. An edit that leaves its loss alone is accepted."""
     then = folder.read_record().get("behaviour")
     now = None if then is None else behaviour(recipe, task, model)
     if isinstance(then, float) and now is not None and not math.isclose(now, then, rel_tol=0.02, abs_tol=1e-4):

@@ -57,7 +57,8 @@ def ending_together(trainer: Trainer) -> Iterator[None]:
         yield
     except AllRanksFailed:
         _leave_group()
-        if os.environ.get("LOCAL_RANK", "0") != "0":  # At another status, the launcher kills the rank that reports.
+        # The other ranks exit with 0. Any other status would have the launcher kill the first before it reports.
+        if os.environ.get("LOCAL_RANK", "0") != "0":
             raise SystemExit(0) from None
         raise
     except BaseException as error:
@@ -82,7 +83,7 @@ def _leave_group() -> None:
 
 
 def _first_failure(rank: int, message: str) -> tuple[int, str]:
-    """Of the rank that failed first. The group's store answers without the other ranks, while rank 0 lives."""
+    """The rank that failed first, and its message. The group's store needs only rank 0 to be alive."""
     first = f"{rank} {message}"
     with suppress(RuntimeError):
         first = dist.distributed_c10d._get_default_store().compare_set("icl/failure", "", first).decode()

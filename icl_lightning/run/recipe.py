@@ -202,7 +202,7 @@ class Recipe:
     @cached_property
     def max_steps(self) -> int:
         """The run's length. If the task has epochs, `max_epochs` counts too, and the first limit ends the run."""
-        steps, epochs = (self.config["trainer"].get(key) for key in ("max_steps", "max_epochs"))
+        steps, epochs = map(self.config["trainer"].get, ("max_steps", "max_epochs"))
         if epochs not in (None, -1):
             if (epoch_steps := self.task().steps_per_epoch) is None:
                 raise UsageError("trainer.max_epochs cannot act: this task is an endless stream. Set max_steps alone.")

@@ -210,7 +210,7 @@ def compiler_works(device: torch.device) -> bool:
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:
-        cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0][:120]
+        cause = root_cause(getattr(error, "inner_exception", error))[:120]
         print(f"torch.compile does not work here, so training runs without it, more slowly ({cause}).", file=sys.stderr)
         return False
     return True

@@ -185,6 +185,15 @@ def test_a_datasets_uneven_row_is_named():
         DatasetTask(dataset=[(torch.arange(3), 0), (torch.arange(4), 1)]).batch("train", 0)
 
 
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [(torch.arange(3), r"row 1 must be \(inputs, targets\)"), ((torch.arange(3), 1, True), "row 1 has .* but row 0")],
+)
+def test_a_datasets_row_of_another_form_is_named(second, cause):
+    with pytest.raises(UsageError, match=cause):
+        DatasetTask(dataset=[(torch.arange(3), 0), second]).batch("train", 0)
+
+
 def test_nothing_is_unpickled_and_a_broken_file_is_named(icl, own_data):
     class Trap:
         def __reduce__(self):

@@ -87,6 +87,7 @@ def test_what_needs_epochs_is_refused_before_training(name, rates):
         {"max_steps": -1, "max_epochs": 2},
         {"max_epochs": 2},
         {"min_epochs": 1},
+        {"min_steps": 2},
         {"limit_train_batches": 1},
         {"overfit_batches": 1},
         {"check_val_every_n_epoch": 2},

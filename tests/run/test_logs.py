@@ -103,3 +103,15 @@ def test_the_torn_end_of_a_killed_run_is_no_damage(icl, tiny_run):
     Path("run/run.json").write_text('{"format": 1}')  # Without the sizes that a finished run records.
     whole = icl("export", "curves", tiny_run).out.splitlines()
     assert icl("export", "curves", "run").out.splitlines() == [line for line in whole if not line.startswith("final/")]
+
+
+def test_a_torn_log_is_damaged_if_the_run_has_finished_or_its_resume_leaves_a_gap(icl, tiny_run):
+    (log,) = Path(shutil.copytree(tiny_run, "run"), "tensorboard").glob("*tfevents*")
+    torn = DAMAGES["cut inside a record"](log.read_bytes())
+    icl("fit", "--resume=run", "--trainer.max_steps=14")
+    log.write_bytes(torn)
+    Path("run/run.json").write_text('{"format": 1}')
+    assert f"{log.name} is damaged" in icl("export", "curves", "run", status=2).err
+    for later in set(log.parent.glob("*tfevents*")) - {log}:
+        later.unlink()
+    assert f"{log.name} is damaged" in icl("export", "curves", "run", status=2).err

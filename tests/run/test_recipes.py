@@ -232,6 +232,13 @@ DEEP_ALIASES = "a0: &a0 []\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in ra
         ("format: 4", "Upgrade"),
         ("format: two", "must be a whole number"),
         ("seed: 1", "data"),
+        ("extends: tiny.yaml\ndescription: [a]", "description must be text, but"),
+        ("extends: tiny.yaml\nmodel.optimizer.betas: [0.9]", "a list of 2 values"),
+        ("extends: tiny.yaml\nevaluate.standard.solvers.model: LeastSquares", "the trained network's name"),
+        *(
+            (f"extends: tiny.yaml\nevaluate.standard.solvers: {{'{name}': LeastSquares}}", "one short line")
+            for name in ("=sum", " padded", "padded ", "a" * 65)
+        ),
     ],
     ids=lambda value: str(value)[:24],
 )

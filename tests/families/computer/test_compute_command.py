@@ -256,3 +256,17 @@ def test_the_figures_attention_points_at_the_instruction_and_its_operands():
     program = load_program(saved("add.fleq", "vector u = 1 2\nvector v = 3 4\nv = add u v  goto halt"))
     _, attention = look_inside(machine, next(machine.trace([program]))[0].state)
     assert [int(each.argmax()) for each in attention.values()] == [0, 1, 2, 3, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--set=a"], "--set takes NAME=VALUES"),
+        (["--data=two.csv"], "--data takes NAME=FILE"),
+        (["--set=a=1", "--data=a=two.csv"], "a is given twice"),
+        (["--data=a,b,c=two.csv"], "2 columns, too few"),
+    ],
+)
+def test_data_that_cannot_be_given_to_names_is_refused(icl, flags, cause):
+    Path("two.csv").write_text("1,2\n3,4\n")
+    assert cause in icl("compute", "sgd", *flags, status=2).err
