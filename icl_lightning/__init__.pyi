@@ -132,6 +132,8 @@ from .families.regression.predict_rows import predict_rows as predict_rows
 from .families.regression.solvers import OracleLookup as OracleLookup
 from .families.regression.solvers import PoolBayes as PoolBayes
 from .families.regression.solvers import PrefixSolver as PrefixSolver
+from .families.regression.spread import GaussianLoss as GaussianLoss
+from .families.regression.spread import LinearBayes as LinearBayes
 from .families.regression.task import FunctionTask as FunctionTask
 from .interpret.activations import capture as capture
 from .interpret.activations import patch as patch

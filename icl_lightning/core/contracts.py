@@ -66,7 +66,7 @@ class Spec:
     Attributes:
         inputs: Whether a position holds a token or a vector.
         input_size: The vocabulary, or the number of features.
-        output_size: The number of classes, or of outputs.
+        output_size: The number of classes, or of outputs: the loss's `outputs` for each target.
         loss: What training minimises at the scored positions: a `Loss`, or the short name of one of ours.
         max_length: The most positions that an example has.
         label_size: How many of the last features hold the answer to the position before.
@@ -98,6 +98,16 @@ class Spec:
     def classifies(self) -> bool:
         """Whether the targets are classes, and the predictions logits."""
         return self.loss.classifies if isinstance(self.loss, Loss) else self.loss == "cross_entropy"
+
+    @property
+    def target_size(self) -> int:
+        """That of a point prediction, which is all that a solver needs to give."""
+        return self.output_size // getattr(self.loss, "outputs", 1)
+
+    def point(self, predictions: Tensor) -> Tensor:
+        """The point predictions among a predictor's outputs."""
+        blocks = predictions.split(self.target_size, dim=-1)
+        return blocks[getattr(self.loss, "point", 0) % len(blocks)]
 
     @property
     def reveals_answers(self) -> bool:
@@ -151,8 +161,9 @@ def query_by_query(predictor: Predictor, batch: Batch) -> Tensor:
 
 def check_predictions(spec: Spec, predictions: Tensor, batch: Batch) -> None:
     """Refuse shapes that would broadcast into a meaningless loss."""
-    shape = (*batch.scored.shape, spec.output_size)
-    wanted = {"predictions": shape, "targets": shape[:2] if spec.classifies else shape}
+    shape = (*batch.scored.shape, spec.target_size)
+    outputs = shape if predictions.shape == shape else (*shape[:2], spec.output_size)
+    wanted = {"predictions": outputs, "targets": shape[:2] if spec.classifies else shape}
     for name, tensor in (("predictions", predictions), ("targets", batch.targets)):
         if tensor.shape != wanted[name]:
             raise UsageError(f"The {name} have shape {tuple(tensor.shape)}, but the task's spec needs {wanted[name]}.")

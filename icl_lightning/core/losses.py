@@ -1,6 +1,7 @@
 """Losses: what training minimises at the scored positions."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch.nn.functional as F
 from einops import rearrange
@@ -16,9 +17,22 @@ class Loss(Recorded, ABC):
     classifies = False
     """Whether targets are classes (example, position), and not vectors (example, position, output)."""
 
+    outputs = 1
+    """The outputs that it needs for each target. A prediction holds so many blocks, each of the targets' size."""
+
+    point = 0
+    """Which of those blocks is the point prediction, whose error is reported."""
+
+    metric = "loss"
+    """What it is called in the results."""
+
     @abstractmethod
     def __call__(self, predictions: Tensor, targets: Tensor) -> Tensor:
         """The loss at each position (example, position), from float32 predictions (example, position, output)."""
+
+    def scores(self, predictions: Tensor, batch: Any) -> dict[str, Any]:
+        """Further metrics, as `Task.score` returns them."""
+        return {}
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{key}={value!r}" for key, value in vars(self).items() if key != "_constructor_call")

@@ -153,11 +153,12 @@ class Task(Recorded, LightningDataModule, ABC):
             right = (predictions.argmax(dim=-1) == batch.targets).float()
             scores = {"accuracy": by_position(right[scored], higher_is_better=True)}
         else:
-            errors = (predictions - batch.targets).square().mean(dim=-1)
+            errors = (self.spec.point(predictions) - batch.targets).square().mean(dim=-1)
             scores = {"error": by_position(errors[scored], higher_is_better=False, proportion=False)}
-        if isinstance(self.spec.loss, Loss):
-            losses = position_losses(self.spec.loss, predictions, batch.targets, scored)
-            scores["loss"] = by_position(losses[scored], higher_is_better=False, proportion=False)
+        if isinstance(loss := self.spec.loss, Loss) and predictions.shape[-1] == self.spec.output_size:
+            losses = position_losses(loss, predictions, batch.targets, scored)
+            scores[loss.metric] = by_position(losses[scored], higher_is_better=False, proportion=False)
+            scores |= loss.scores(predictions, batch)
         return scores
 
     @cached_property

@@ -54,12 +54,12 @@ def _where(chosen: Tensor, source: Tensor, heads: Tensor) -> Tensor:
     return source.where(chosen.to(heads.device).view(len(heads), *[1] * (heads.ndim - 3), -1, 1), heads)
 
 
-def _closeness(outputs: Tensor, targets: Tensor) -> Tensor:
+def _closeness(model: Any, outputs: Tensor, targets: Tensor) -> Tensor:
     """(example,): the probability of each class, or minus the squared error from each vector."""
     targets = targets.to(outputs.device)
     if targets.ndim == 1:
         return outputs.softmax(dim=-1).gather(1, targets[:, None])[:, 0]
-    return -(outputs - targets).square().mean(dim=-1)
+    return -(model.spec.point(outputs) - targets).square().mean(dim=-1)
 
 
 def _head_by_head(
@@ -80,7 +80,7 @@ def _head_by_head(
 
     def closeness(first: int) -> Tensor:
         chosen = (first + copy[:, None] == torch.arange(total)).split(sizes, dim=1)
-        return _closeness(run(rows, dict(zip(heads, chosen, strict=True))), targets[rows]).view(copies, -1)
+        return _closeness(model, run(rows, dict(zip(heads, chosen, strict=True))), targets[rows]).view(copies, -1)
 
     before = closeness(total)
     effects = torch.cat([closeness(first) - before for first in progress(range(0, total, copies))])

@@ -6,6 +6,7 @@ trained so that the output follows the other run in that one respect, on new pai
 
 from collections.abc import Callable, Iterable
 from itertools import chain
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -39,7 +40,7 @@ def swap_subspace(model: nn.Module, name: str, base: Batch, source: Batch, basis
 
 @torch.enable_grad()
 def learn_subspace(
-    model: nn.Module,
+    model: Any,
     name: str,
     pairs: Iterable[tuple[Batch, Batch]],
     rank: int,
@@ -75,7 +76,9 @@ def learn_subspace(
         outputs = swap_subspace(model, name, base, source, torch.linalg.qr(free).Q, position)
         targets = source.targets[:, position].to(outputs.device)
         own_loss = F.cross_entropy if targets.ndim == 1 else F.mse_loss
-        (free.grad,) = torch.autograd.grad(loss(outputs, source) if loss else own_loss(outputs, targets), free)
+        (free.grad,) = torch.autograd.grad(
+            loss(outputs, source) if loss else own_loss(model.spec.point(outputs), targets), free
+        )
         optimizer.step()
     return torch.linalg.qr(free.detach()).Q
 

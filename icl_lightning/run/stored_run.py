@@ -316,7 +316,7 @@ def _prediction_lines(setup: Setup) -> Iterator[str]:
         if setup.task.spec.classifies:
             columns = torch.stack([batch.targets, *(logits.argmax(dim=-1) for logits in answers)]).unsqueeze(-1)
         else:
-            columns = torch.stack([batch.targets, *answers])
+            columns = torch.stack([batch.targets, *map(setup.task.spec.point, answers)])
         cells = rearrange(columns, "column example position output -> example position output column")[batch.scored]
         for (example, position), outputs in zip(batch.scored.nonzero().tolist(), cells.tolist(), strict=True):
             for output, values in enumerate(outputs):

@@ -52,7 +52,7 @@ def gradient(run: icl.Run, *, examples: int = 256) -> icl.Report:
     task, cosines = _regression(setup.task), icl.Means()
     for batch in setup.batches(examples):
         inputs = batch.inputs.clone().requires_grad_()
-        predictions = icl.patch(setup.model, batch._replace(inputs=inputs), {})
+        predictions = task.spec.point(icl.patch(setup.model, batch._replace(inputs=inputs), {}))
         if not predictions.requires_grad:
             raise icl.UsageError("This model's predictions have no gradient in its inputs, as when it reads text.")
         for seen in range(1, task.points):
@@ -90,7 +90,7 @@ def ray(run: icl.Run) -> icl.Report:
         for seen in sorted({min(max(1, task.dims * halves // 2), task.points - 1) for halves in (1, 2, 4)}):
             batch = prompts.select(torch.full_like(scales, prompt))
             batch.inputs[:, seen, :-1] = rays[prompt]
-            lines = {name: icl.predict(each, batch)[:, seen, 0] for name, each in predictors.items()}
+            lines = {name: task.spec.point(icl.predict(each, batch))[:, seen, 0] for name, each in predictors.items()}
             for name, line in {**lines, "true_function": truth[prompt]}.items():
                 evaluation = f"prompt {prompt + 1} after {seen} examples"
                 points = zip(scales.tolist(), line.tolist(), strict=True)
@@ -126,9 +126,9 @@ def _rank_solvers(
     """Each solver's distance from the model, the nearest first."""
     distances = icl.Means()
     for batch in batches:
-        predictions = icl.predict(model, batch)
+        predictions = task.spec.point(icl.predict(model, batch))
         for name, solver in solvers.items():
-            distance = _distance(icl.predict(solver, batch), predictions, batch, task)
+            distance = _distance(task.spec.point(icl.predict(solver, batch)), predictions, batch, task)
             distances.add(evaluation, name, "distance", distance, proportion=False)
     return sorted(distances.rows(), key=lambda row: row.value)
 

@@ -91,7 +91,7 @@ def _predict_from(model: Predictor, task: FunctionTask, xs: Tensor, ys: Tensor, 
         no_targets = scored.long() * 0 if task.functions.classifies else torch.zeros_like(inputs[..., :1])
         parts.append(predict(model, Batch(inputs, no_targets, scored))[:, -1].double())
     outputs = torch.cat(parts)
-    return outputs.softmax(dim=-1)[:, 1] if task.functions.classifies else outputs[:, 0]
+    return outputs.softmax(dim=-1)[:, 1] if task.functions.classifies else task.spec.point(outputs)[:, 0]
 
 
 def _numbers(name: str, given: ArrayLike, axes: int) -> Tensor:

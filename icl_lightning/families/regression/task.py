@@ -43,7 +43,7 @@ class FunctionTask(Task):
         prompt_pool: Train on only so many prompts.
         score_from: Score only predictions that have seen at least this many examples.
         score_every: From there on, score only every so many. Slow solvers fit only what is scored.
-        loss: What training minimises on real-valued functions. The metric is always the squared error.
+        loss: What training minimises on real-valued functions. The metric `error` is always the squared error.
     """
 
     axis = "in-context examples"
@@ -94,7 +94,7 @@ class FunctionTask(Task):
             inputs="vectors",
             input_size=self.dims + 1,
             label_size=1,
-            output_size=2 if self.functions.classifies else 1,
+            output_size=2 if self.functions.classifies else getattr(self.loss, "outputs", 1),
             loss="cross_entropy" if self.functions.classifies else self.loss,
             max_length=self.points,
         )

@@ -144,7 +144,7 @@ class Chance:
     def __init__(self, task: Task, examples: int | None) -> None:
         self.task, self.spec = task, (spec := task.spec)
         # By the layout of a batch, since what a position holds can depend on it: each position's total, and its count.
-        self.sums: dict[Any, Tensor] = defaultdict(lambda: torch.zeros(spec.max_length, spec.output_size + 1))
+        self.sums: dict[Any, Tensor] = defaultdict(lambda: torch.zeros(spec.max_length, spec.target_size + 1))
         for batch in task.held_out("validation", examples):
             targets = batch.targets[batch.scored]
             values = F.one_hot(targets, spec.output_size) if spec.classifies else targets
