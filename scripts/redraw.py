@@ -115,6 +115,7 @@ TRAINED: dict[str, tuple[Draw, str]] = {
     "loops-exact_match": (analysis("loops", "length/copy-hold"), "loops-exact_match"),
     "computer-sgd": (wired_sgd, "standard-error"),
     "card": (card, "card"),
+    "language-models": (command(str(ROOT / "benchmarks/language.py"), "figure", "."), "language-models"),
 }
 
 

@@ -18,6 +18,7 @@ from icl_lightning.nn.transformer import Transformer
 
 _EXAMPLES = 2
 _LOOPS = 4
+_ROUNDING = 1e-6
 
 
 def check_no_leak(predictor: Predictor | Mask, task: Task, *, max_positions: int | None = None) -> None:
@@ -48,8 +49,10 @@ def check_no_leak(predictor: Predictor | Mask, task: Task, *, max_positions: int
     original = teacher_forced(predictor, batch)  # Training reads the true answer, so a leak would show there.
     check_predictions(spec, original, batch)
 
+    rounding = getattr(predictor, "rounding", _ROUNDING)  # More, if its inputs change the order of its sums.
+
     def moves(changed: Batch, watched: Tensor = batch.scored) -> bool:
-        return _differ(original[watched], teacher_forced(predictor, changed)[watched])
+        return _differ(original[watched], teacher_forced(predictor, changed)[watched], rounding)
 
     if moves(batch):
         raise UsageError("The predictions differ from one call to the next, so they cannot be checked for leaks.")
@@ -101,5 +104,5 @@ def _changed(batch: Batch, other: Batch, where: Tensor, spec: Spec) -> Batch:
     return batch._replace(inputs=batch.inputs.where(~where[..., None], other.inputs))
 
 
-def _differ(first: Tensor, second: Tensor) -> bool:
-    return not torch.allclose(first, second, rtol=1e-6, atol=1e-6, equal_nan=True)
+def _differ(first: Tensor, second: Tensor, rounding: float = _ROUNDING) -> bool:
+    return not torch.allclose(first, second, rtol=rounding, atol=rounding, equal_nan=True)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partialmethod
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -51,6 +51,15 @@ class Pretrained:
             raise UsageError(f"{name} has no tokenizer. Save one beside the weights.")
         self.name, self.network = name, self.network.eval().requires_grad_(False)
 
+    @property
+    def context(self) -> int:
+        """The most tokens in a text. A recurrent model has no limit."""
+        return getattr(self.network.config, "max_position_embeddings", 2**31)
+
+    def check_length(self, tokens: int) -> None:
+        if tokens > self.context:
+            raise UsageError(f"A prompt has {tokens:,} tokens, but {self.name} reads at most {self.context:,}.")
+
     def __deepcopy__(self, memo: Any) -> Self:
         return self
 
@@ -84,11 +93,17 @@ def _local(name: str) -> Path:
 def _folder(name: str) -> Path:
     """The model's files. Given a name on the hub, `transformers` would have pickled weights converted there."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        """Shows only if something takes a while, which files in the cache do not."""
+
+        __init__ = partialmethod(tqdm.__init__, delay=3)
 
     if _local(name).is_dir():
         return _local(name)
     repository, _, commit = name.removeprefix(PREFIX).partition("@")
-    return Path(snapshot_download(repository, revision=commit, allow_patterns=_FILES))
+    return Path(snapshot_download(repository, revision=commit, allow_patterns=_FILES, tqdm_class=LateBar))
 
 
 def _require_safetensors(name: str, folder: Path) -> None:
@@ -112,6 +127,8 @@ def _plain_errors(name: str) -> Iterator[None]:
         raise UsageError(f"{name} is gated. Accept its terms on the hub, and log in with: hf auth login") from error
     except (errors.HFValidationError, errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError) as error:
         raise UsageError(f"{name} is neither a folder nor a model on the Hugging Face hub.") from error
+    except errors.RevisionNotFoundError as error:
+        raise UsageError(f"{name} names a revision that the model does not have.") from error
     except errors.LocalEntryNotFoundError as error:
         raise UsageError(f"{name} is not in the cache, and the Hugging Face hub cannot be reached for it.") from error
     except Exception as error:

@@ -3,23 +3,20 @@
 from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 import icl_lightning as icl
 from icl_lightning.families.language import hub
 from icl_lightning.families.language.blocks import PARTS, Blocks, parts_of, tapped
-from icl_lightning.families.language.prompts import Prompts, Questions
-from icl_lightning.families.language.text import Text, asked_length
-from icl_lightning.families.language.trees import Forest
+from icl_lightning.families.language.prompts import Prompts
+from icl_lightning.families.language.reading import Reading, read_in_parts
+from icl_lightning.families.language.text import Text
 from icl_lightning.families.language.writing import Writer
 
 MAX_SHOTS = 1024
-_TOKENS_AT_ONCE = 2048
 _REPEATS = {
     "data": "RepeatedTokensTask",
     "model": "Transformer",
@@ -42,14 +39,15 @@ class LanguageModel(icl.Model):
     """
 
     reads_queries = True
+    rounding = 1e-4
+    """What `check_no_leak` lets pass. Later text can change a pass's shape, and with it the order of its sums."""
     answer_tokens: Tensor
     """While someone looks inside: the token (example, position) at which each prediction is read."""
 
     def __init__(self, name: str, *, shots: int | None = None, spec: icl.Spec | None = None) -> None:
         icl.check_range("shots", shots or 0, 0, MAX_SHOTS)
         pretrained = hub.load(hub.pinned(name))
-        size = len(pretrained.network.get_output_embeddings().weight)
-        context = getattr(pretrained.network.config, "max_position_embeddings", 2**20)
+        size, context = len(pretrained.network.get_output_embeddings().weight), pretrained.context
         own = icl.Spec(inputs="tokens", input_size=size, output_size=size, loss="cross_entropy", max_length=context)
         super().__init__(spec or own)
         # The network is no submodule, so that copies of this model share it, and no run stores its weights.
@@ -71,6 +69,7 @@ class LanguageModel(icl.Model):
         """Only the scored positions get an answer. Numbers are the mean over the answers."""
         network = self.pretrained.network.to(self.device)
         if self.prompts is None:
+            self.pretrained.check_length(batch.inputs.shape[1])
             self.answer_tokens = torch.arange(batch.inputs.shape[1]).expand(len(batch.inputs), -1)
             return network(batch.inputs.to(self.device), use_cache=False).logits
         is_watched = any(vars(module).get("taps") for module in network.modules())
@@ -80,70 +79,14 @@ class LanguageModel(icl.Model):
             writer = copy(self)
             writer.spec = replace(self.spec, causal=True, autoregressive=True)
             return icl.predict(writer, batch)
-        return self._answer(batch.to("cpu"), aligned=True) if is_watched else self._answer_in_parts(batch.to("cpu"))
-
-    def _answer_in_parts(self, batch: icl.Batch) -> Tensor:
-        """Examples of like length go together, so that little is padding."""
-        if not batch.scored.any():
-            return self._answer(batch)
-        order = (batch.scored * torch.arange(1, 1 + batch.scored.shape[1])).amax(dim=1).argsort(stable=True)
-        trial, longest = Forest(self.pretrained, 1), batch.select(order[-1:])
-        self._ask(trial, longest)
-        at_once = 1 + _TOKENS_AT_ONCE // (1 + len(trial.trees[0]))
-        parts = tqdm(order.split(at_once), self.name, delay=3, mininterval=1, leave=False)
-        return torch.cat([self._answer(batch.select(part)) for part in parts])[order.argsort()]
-
-    def _texts(self, inputs: Tensor, scored: Tensor) -> list[str]:
-        """An example's prompt for each position, up to the last that is scored."""
-        assert self.prompts is not None
-        inputs = inputs[: asked_length(scored)]
-        return list(accumulate(self.prompts.text.pieces(inputs), initial=self.prompts.opening(inputs)))[1:]
-
-    def _answer(self, batch: icl.Batch, aligned: bool = False, hidden: Tensor | None = None) -> Tensor:
-        """One pass, with a tree for each example. `hidden` takes the place of the network's last hidden state."""
-        forest = Forest(self.pretrained, len(batch.inputs))
-        outputs = torch.zeros(*batch.scored.shape, self.spec.output_size, device=self.device)
-        if hidden is not None:
-            forest.hidden = hidden
-        if batch.scored.any():
-            outputs[batch.scored] = self._predictions(self._ask(forest, batch, aligned).logits())
-        return outputs
-
-    def _ask(self, forest: Forest, batch: icl.Batch, aligned: bool = False) -> Questions:
-        """Add a question for each scored position."""
-        assert self.prompts is not None
-        texts = [self._texts(*example) for example in zip(batch.inputs, batch.scored, strict=True)]
-        if aligned:
-            self.answer_tokens = self._align(forest, texts, batch.scored.shape[1])
-        places = batch.scored.nonzero().tolist()
-        asked = self.prompts.ask(forest, [(row, self._prompt(batch, row, at, texts[row])) for row, at in places])
-        if aligned:
-            self.answer_tokens[batch.scored] = torch.tensor(asked.forks)
-        return asked
-
-    def _align(self, forest: Forest, texts: list[list[str]], positions: int) -> Tensor:
-        """Add the whole texts first, so that all end at one token. Returns each position's last token."""
-        assert self.prompts is not None
-        tokens = [self.prompts.tokens(prompts) for prompts in texts]
-        longest, ends = max(len(prompts[-1]) for prompts in tokens), []
-        for tree, prompts in zip(forest.trees, tokens, strict=True):
-            tree.pad(padding := longest - len(prompts[-1]))
-            tree.add(prompts[-1])
-            ends.append([padding + len(prompt) for prompt in prompts] + [longest] * (positions - len(prompts)))
-        return torch.tensor(ends).clamp(1, longest) - 1
-
-    def _prompt(self, batch: icl.Batch, row: int, position: int, texts: list[str]) -> str:
-        if batch.queries is None:
-            return texts[position]
-        inputs = torch.cat([batch.inputs[row, :position], batch.queries[row, position, None]])
-        return self._texts(inputs, torch.ones(len(inputs)))[-1]
-
-    def _predictions(self, logits: Tensor) -> Tensor:
-        assert self.prompts is not None
-        values = self.prompts.text.values
-        return logits if values is None else logits.softmax(dim=1) @ values.to(logits)[:, None]
+        if not is_watched:
+            return read_in_parts(self.pretrained, self.prompts, batch.to("cpu"))
+        reading = Reading(self.pretrained, self.prompts, batch.to("cpu"), aligned=True)
+        self.answer_tokens = reading.answer_tokens
+        return reading.predictions()
 
     def decoder(self, loops: Tensor | None = None) -> Any:
+        self.pretrained.network.to(self.device)
         return super().decoder() if self.prompts is None else Writer(self.pretrained, self.prompts)
 
     def training_loss(self, batch: icl.Batch, step: int) -> Tensor:
@@ -155,7 +98,9 @@ class LanguageModel(icl.Model):
         hidden = getattr(network.base_model, PARTS[network.config.model_type].final_norm)(state)
         if self.prompts is None:
             return network.get_output_embeddings()(hidden)
-        return self._answer(batch.to("cpu"), aligned=True, hidden=hidden)
+        reading = Reading(self.pretrained, self.prompts, batch.to("cpu"), aligned=True)
+        reading.forest.hidden = hidden
+        return reading.predictions()
 
     # What the core asks of an adapter.
 

@@ -67,6 +67,16 @@ class Text:
         indices = targets if self.values is None else (targets - self.values).abs().argmin(dim=1)
         return [self.answers[index] for index in indices.tolist()]
 
+    def predictions(self, logits: Tensor) -> Tensor:
+        """From the answers' logits. A number is the answers' mean, with their variance if the loss takes it."""
+        if self.values is None:
+            return logits
+        chances, values = logits.softmax(dim=-1), self.values.to(logits)
+        mean = chances @ values[:, None]
+        if from_moments := getattr(self.spec.loss, "from_moments", None):
+            return from_moments(mean, (chances * (values - mean).square()).sum(dim=-1, keepdim=True))
+        return mean
+
     def shots(self, wanted: int) -> list[tuple[str, str]]:
         """Examples from training, as a question and its answer."""
         return list(islice(self._solved(), wanted))

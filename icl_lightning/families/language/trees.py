@@ -81,7 +81,7 @@ class Forest:
     """
 
     def __init__(self, pretrained: Pretrained, rows: int, remembers: bool = False) -> None:
-        self.name, self.network = pretrained.name, pretrained.network
+        self.pretrained, self.network = pretrained, pretrained.network
         self.trees = [Tree() for _ in range(rows)]
         self.takes_trees = parts_of(self.network.base_model) is not None
         self.memory: dict[Any, list[Tensor]] | None = {} if remembers and self.takes_trees else None
@@ -98,9 +98,7 @@ class Forest:
 
         Unless an edge is deep, that may lack a constant of its node, which would cost the whole vocabulary to find.
         """
-        longest = 1 + max(max(tree.places) for tree in self.trees)
-        if longest > (context := getattr(self.network.config, "max_position_embeddings", longest)):
-            raise UsageError(f"A prompt has {longest:,} tokens, but {self.name} reads at most {context:,}.")
+        self.pretrained.check_length(1 + max(max(tree.places, default=0) for tree in self.trees))
         edges = edges.to(self.network.device)
         if not self.takes_trees:
             return self._scores_path_by_path(edges)
@@ -111,7 +109,7 @@ class Forest:
         done, size, device = self.hidden.shape[1], max(map(len, self.trees)), self.network.device
         if done == size:
             return
-        if size - done > (limit := max(MAX_NODES, 2 * self.network.config.max_position_embeddings)):
+        if size - done > (limit := max(MAX_NODES, 2 * self.pretrained.context)):
             raise UsageError(
                 f"A prompt and its answers have {size - done:,} tokens, past the limit of {limit:,}. "
                 "Score fewer positions, or give the task fewer or shorter answers."

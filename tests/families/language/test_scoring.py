@@ -6,8 +6,7 @@ from language_models import CONFIGS, Reference
 from torch.testing import assert_close
 
 import icl_lightning as icl
-from icl_lightning.families.language import model as language_model
-from icl_lightning.families.language import writing
+from icl_lightning.families.language import reading, writing
 
 TASKS = {
     "regression": icl.FunctionTask(dims=2, points=3),
@@ -63,6 +62,14 @@ def test_shifted_queries_follow_the_examples_before_them(tiny):
     assert_predicts_as_the_reference(tiny(), icl.FunctionTask(dims=2, points=4, queries=icl.OrthantExamples()))
 
 
+def test_a_spread_is_that_of_the_answers(tiny):
+    task = icl.FunctionTask(dims=2, points=3, loss=icl.GaussianLoss())
+    batch, answers = first(task), task.answer_texts()
+    chances = Reference(tiny()).chances("".join(task.as_text(batch.inputs[0])), answers)
+    values, (mean, log_variance) = torch.tensor([*answers.values()]), icl.LanguageModel(tiny()).fit(task)(batch)[0, -1]
+    assert_close(log_variance.exp() + mean**2, chances @ values**2, atol=1e-3, rtol=1e-3)
+
+
 def count_tokens(model):
     """The tokens in each pass that the network will run."""
     passes = []
@@ -77,7 +84,7 @@ def test_all_positions_come_from_one_pass_and_its_size_changes_nothing(tiny, mon
     with hook:
         whole = icl.predict(model, batch)
     assert passes == [3 * (1 + 5 * 40 - 2)]
-    monkeypatch.setattr(language_model, "_TOKENS_AT_ONCE", 1)
+    monkeypatch.setattr(reading, "_TOKENS_AT_ONCE", 1)
     assert_close(icl.predict(model, batch), whole, atol=1e-4, rtol=1e-4)
 
 
@@ -130,6 +137,18 @@ def test_the_leak_check_passes_a_language_model_unless_its_text_looks_ahead(tiny
     monkeypatch.setattr(task, "as_text", lambda inputs: honest(inputs.roll(-1, dims=0)))
     with pytest.raises(icl.UsageError, match="can see the answer"):
         icl.check_no_leak(model, task)
+
+
+def test_the_leak_check_lets_pass_the_rounding_that_a_predictor_declares():
+    task = icl.MarkovTask(length=4)
+
+    def rounds_by_later_inputs(batch):
+        return 1e-5 * batch.inputs[:, -1:, None].expand(-1, 4, 3)
+
+    with pytest.raises(icl.UsageError, match="can see the answer"):
+        icl.check_no_leak(rounds_by_later_inputs, task)
+    rounds_by_later_inputs.rounding = icl.LanguageModel.rounding
+    icl.check_no_leak(rounds_by_later_inputs, task)
 
 
 @pytest.mark.parametrize(
