@@ -27,6 +27,7 @@ _PROBLEMS = {0: "has no solution", 2: "has several solutions", -1: f"takes more 
 class PuzzleFile:
     """`pairs` (puzzle, 2, cell) holds the puzzles beside their solutions. One that is not known yet is all zeros."""
 
+    @torch.inference_mode(False)  # Tensors made in that mode could not be filled in later, outside it.
     def __init__(self, path: Path) -> None:
         self.path = path
         with blaming(str(path)), path.open(encoding="utf-8-sig", errors="surrogateescape") as file:

@@ -267,6 +267,13 @@ def test_a_late_wrong_solution_is_refused_at_once_and_a_second_solution_when_it_
         icl.SudokuTask(test_puzzles="test.csv").available("test")
 
 
+def test_a_file_that_was_opened_in_lightnings_inference_mode_can_be_scored_outside_it(solved):
+    save_pairs("test.csv", held_out_pairs()[:9])
+    with torch.inference_mode():
+        icl.SudokuTask(test_puzzles="test.csv").available("test")
+    assert torch.equal(icl.SudokuTask(test_puzzles="test.csv").batch("test", 0).inputs, held_out().inputs[:9])
+
+
 def test_validation_leaves_out_what_a_model_trained_on_without_reading_its_file():
     save_pairs("train.csv", held_out_pairs()[5:6])
     model = SimpleNamespace(trained_on=icl.SudokuTask(train_puzzles="train.csv").training_fingerprints())
