@@ -32,12 +32,14 @@ ARCHITECTURES = {
         "loops": icl.FixedLoops(2),
         "halting": icl.FixedHalting(2),
     },
+    "LatentTransformer": lambda: BLOCK,
     "FeatureTransformer": lambda: BLOCK,
     "CompletionTransformer": lambda: {"layers": 1},
 }
 ONLY_FOR = {
-    "FeatureTransformer": ("FunctionTask", "needs a task of points"),
-    "CompletionTransformer": ("CompletionTask", "CompletionTransformer needs"),
+    "LatentTransformer": (icl.LengthTask, "needs a task with pause tokens"),
+    "FeatureTransformer": (icl.FunctionTask, "needs a task of points"),
+    "CompletionTransformer": (icl.CompletionTask, "CompletionTransformer needs"),
 }
 
 
@@ -49,8 +51,8 @@ def public(base):
 @pytest.mark.parametrize("name", public(icl.Task))
 def test_a_pair_runs_or_says_why_not(name, architecture):
     task = getattr(icl, name)(batch_size=2, **SMALL.get(name, {"length": 3}))
-    fitting_task, reason = ONLY_FOR.get(architecture, (name, ""))
-    if fitting_task != name:
+    fitting_task, reason = ONLY_FOR.get(architecture, (icl.Task, ""))
+    if not isinstance(task, fitting_task):
         with pytest.raises(icl.UsageError, match=reason):
             getattr(icl, architecture)(task.spec, **ARCHITECTURES[architecture]())
         return

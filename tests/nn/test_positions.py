@@ -2,7 +2,6 @@
 
 import math
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -224,8 +223,7 @@ def test_a_bias_acts_under_a_neighbour_mask():
 @pytest.mark.parametrize("positions", METHODS[1:], ids=name)
 def test_latent_steps_train_as_they_predict_or_are_refused(positions):
     task = icl.AdditionTask(length=2, order="low_first", format="next_token", pauses=2, batch_size=4)
-    spec = replace(task.spec, pause_token=task.pause)
-    model, batch = icl.LatentTransformer(spec, layers=1, width=8, positions=positions), task.batch("train", 0)
+    model, batch = icl.LatentTransformer(task.spec, layers=1, width=8, positions=positions), task.batch("train", 0)
     if isinstance(positions, icl.RandomizedPositions | icl.AbacusPositions | icl.CoupledPositions):
         with pytest.raises(icl.UsageError, match="cannot train with a cache"):
             model(batch)

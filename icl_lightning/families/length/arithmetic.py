@@ -77,7 +77,7 @@ class ArithmeticTask(LengthTask):
     """Two operands with an operator between them. A subclass defines `columns`."""
 
     operator: str
-    format_arguments = ("format", "order")
+    format_arguments = (*LengthTask.format_arguments, "order")
 
     def __init__(self, *, base: int, order: Order, **kwargs: Any) -> None:
         check_range("base", base, 2, len(_DIGITS))

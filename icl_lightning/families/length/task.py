@@ -47,6 +47,7 @@ class LengthTask(QueryTask):
     """
 
     axis = "input length"
+    format_arguments: tuple[str, ...] = ("format", "pauses", "stage_steps")
 
     symbols: str = "01"
     """The characters of queries and answers. A token is an index into them."""
@@ -135,6 +136,7 @@ class LengthTask(QueryTask):
             padding_token=self.padding,
             autoregressive=self.format != "full_output",
             stop_token=self.end,
+            pause_token=self.pause,
         )
 
     @property

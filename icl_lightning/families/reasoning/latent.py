@@ -25,7 +25,9 @@ class LatentTransformer(Transformer):
 
     def __init__(self, spec: Spec, *, tokens: Literal["plain"] = "plain", **kwargs: Any) -> None:
         if spec.pause_token is None:
-            raise UsageError("LatentTransformer needs a task with pause tokens, such as one with format=staged.")
+            raise UsageError(
+                "LatentTransformer needs a task with pause tokens, such as a length task with format=staged."
+            )
         super().__init__(spec, tokens=tokens, **kwargs)
         if tokens != "plain" or not isinstance(Transformer(spec, **kwargs).decoder(), CachedDecoder):
             raise UsageError(

@@ -2,7 +2,6 @@
 
 import re
 from abc import abstractmethod
-from dataclasses import replace
 from functools import cached_property
 from string import ascii_lowercase, ascii_uppercase, digits
 from typing import Any
@@ -12,7 +11,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from icl_lightning import Batch, LengthTask, Spec, UsageError, WordProblemTask, check_range
+from icl_lightning import Batch, LengthTask, UsageError, WordProblemTask, check_range
 
 _GREEK = "".join(map(chr, range(ord("\N{GREEK SMALL LETTER ALPHA}"), ord("\N{GREEK SMALL LETTER OMEGA}") + 1)))
 _NUMERALS = digits + ascii_uppercase + _GREEK  # One character for each number from 0 to 60.
@@ -21,12 +20,6 @@ _KINDS = 4
 
 class StepsTask(LengthTask):
     """A problem whose answer is the last token of its chain, and which needs a loop for each step."""
-
-    format_arguments = ("format", "pauses", "stage_steps")
-
-    @property
-    def spec(self) -> Spec:
-        return replace(super().spec, pause_token=self.pause)
 
     @cached_property
     def _width(self) -> int:

@@ -1,7 +1,10 @@
 """Latent steps are what Coconut's plain loop gives, at the cost of one pass."""
 
+from pathlib import Path
+
 import pytest
 import torch
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from looped_cases import OwnMixer
@@ -83,3 +86,19 @@ def test_so_are_a_task_without_pauses_and_a_look_at_named_activations():
         icl.LatentTransformer(icl.FunctionTask().spec)
     with pytest.raises(icl.UsageError, match="a pass for each pause"):
         icl.capture(build(), TASK.batch("test", 0))
+
+
+def test_any_task_with_a_chain_can_be_compared_in_stages():
+    staged = {"data": {"format": "staged", "stage_steps": 1}, "model": {"class_path": "LatentTransformer"}}
+    recipe = {
+        "data": {"class_path": "ParityTask", "init_args": {"length": 3, "format": "chain"}},
+        "model": {"class_path": "Transformer", "init_args": {"layers": 1, "width": 8, "tokens": "plain"}},
+        "trainer": {"max_steps": 2},
+        "evaluate": {"standard": {"examples": 4}},
+    }
+    Path("parity.yaml").write_text(yaml.safe_dump(recipe))
+    Path("suite.yaml").write_text(yaml.safe_dump({"recipes": ["parity.yaml"], "variants": {"latent": staged}}))
+    icl.compare(suite="suite.yaml", out="card")
+    (member,) = Path("card/parity/members").iterdir()
+    run = icl.load_run(member)
+    assert isinstance(run.model, icl.LatentTransformer) and run.task.stage_steps == 1 and run.results
