@@ -179,6 +179,31 @@ def test_the_page_on_puzzles_solves_what_is_typed(icl):
             assert "is a solution" in icl(*command[1:]).out
 
 
+FAMILY_PAGES = [
+    "function-classes",
+    "length-generalization",
+    "algebra",
+    "induction",
+    "matrix-completion",
+    "puzzles",
+    "mixers",
+]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("two_steps")
+@pytest.mark.parametrize("page", FAMILY_PAGES)
+def test_a_familys_page_shows_the_words_that_its_commands_print(icl, page):
+    """The numbers are left out, since they differ between processors."""
+    words = re.compile(r"[A-Za-z_]{2,}").findall
+    sessions = blocks(f"docs/{page}.md", "console")
+    assert sessions
+    for session in sessions:
+        command, _, shown = session.partition("\n")
+        printed = icl(*shlex.split(command.removeprefix("$ icl"))).out
+        assert words(shown) and set(words(shown)) <= set(words(printed)), command
+
+
 def test_links_lead_somewhere():
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
     links = [
