@@ -31,6 +31,14 @@ def commands(page):
     return [shlex.split(line, comments=True) for line in lines]
 
 
+def sessions(page):
+    """The arguments of each `icl` command in a page's console blocks, and what the page shows it to print."""
+    found = [
+        re.findall(r"^\$ icl (.*)\n((?:[^$].*\n)*)", block, flags=re.MULTILINE) for block in blocks(page, "console")
+    ]
+    return [(shlex.split(command), shown) for block in found for command, shown in block]
+
+
 @pytest.fixture
 def two_steps(monkeypatch):
     """Commands train for two steps, whatever their recipes say. Their words stay as they are."""
@@ -99,6 +107,8 @@ def test_the_page_on_extending(icl, monkeypatch, tmp_path):
         assert values and all(map(math.isfinite, values)), line
     assert set(verdicts) == {"ok"}  # Only some of the recipes have bounds.
     assert load_run("runs/majority", allow=["mine"]).results[8].value >= 0.99
+    example, written = sessions("docs/extending.md")
+    assert [icl(*arguments).out for arguments, _ in (example, written)] == [example[1], written[1]]
     icl("sweep", "--recipe=sines.yaml", "--allow=mine", "--grid=model.mask.stride=3", "--out=sweep")
     assert load_run("sweep/members/model.mask.stride=3", allow=["mine"]).model.backbone.mask.stride == 3
 
@@ -154,6 +164,23 @@ def test_the_page_on_studies_trains_on_its_own_file(icl):
     Path("sums.yaml").write_text(*blocks("docs/studies.md", "yaml"))
     icl("fit", "--recipe=sums.yaml", "--out=run")
     assert load_run("run").step == 2 * 1600 / 64
+    _, (_, shown) = sessions("docs/studies.md")
+    assert shown.splitlines()[-1] in " ".join(icl("eval", "run", "--data.path=sums.npz").out.split())
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("two_steps")
+@pytest.mark.parametrize("page", ["recipes", "runs", "models", "compare", "looking-inside", "computer"])
+def test_a_page_on_the_tool_shows_the_words_that_its_commands_print(icl, page):
+    words = re.compile(r"[A-Za-z_]{2,}").findall
+    assert sessions(f"docs/{page}.md")
+    for arguments, shown in sessions(f"docs/{page}.md"):
+        assert words(shown) and set(words(shown)) <= set(words(icl(*arguments).out)), arguments
+
+
+def test_the_page_on_the_api_prints_what_it_shows(capsys):
+    exec(*blocks("docs/api.md", "python"), {})
+    assert [capsys.readouterr().out] == blocks("docs/api.md", "text")
 
 
 @pytest.mark.slow
