@@ -1,5 +1,6 @@
 """`--model.help` and its like: a part's arguments, each with its type, its default and what it means."""
 
+import re
 from typing import Any
 
 from jsonargparse import ArgumentParser
@@ -35,4 +36,5 @@ def settings_help(key: str, class_name: str, recipe: dict[str, Any], allow: list
     parser.add_class_arguments(
         part, prefix, skip={"spec", "seed"} if key in ("model", "data") else None, as_group=False, fail_untyped=False
     )
-    return parser.format_help().replace("icl_lightning.", "")
+    # For a tensor, a data set or a module, torch's own subclasses would fill pages.
+    return re.sub(r",\s+known\s+subclasses:\s+torch[^)]*", "", parser.format_help()).replace("icl_lightning.", "")

@@ -214,6 +214,11 @@ def test_settings_explain_themselves(icl, flags, words):
     assert not Path("runs").exists()
 
 
+def test_help_leaves_out_the_subclasses_of_torchs_own_types(icl):
+    printed = icl("fit", "--data.help=DatasetTask").out
+    assert "--data.targets_as" in printed and "RampCurriculum" in printed and "torch.utils" not in printed
+
+
 def test_help_for_a_part_that_is_not_there_says_what_to_give(icl):
     assert (
         "--data.curriculum.help=CLASS"
