@@ -97,7 +97,9 @@ class LengthTask(QueryTask):
     def _width(self) -> int:
         """Found on first use, when a subclass has set its own attributes."""
         with torch.device("cpu"):
-            return self.rows(self.draw(1, max(self.length, *self.test_lengths), torch.Generator())).inputs.shape[1]
+            queries = self.draw(1, max(self.length, *self.test_lengths), torch.Generator())
+            # The first stage has the longest rows, since one pause takes the place of a whole step.
+            return self.rows(queries, replaced=0).inputs.shape[1]
 
     def draw(self, count: int, n: int, rng: torch.Generator) -> Tensor:
         """Queries of size n, as tokens (example, position). By default, n random symbols."""

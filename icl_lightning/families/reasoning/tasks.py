@@ -2,7 +2,6 @@
 
 import re
 from abc import abstractmethod
-from functools import cached_property
 from string import ascii_lowercase, ascii_uppercase, digits
 from typing import Any
 
@@ -20,13 +19,6 @@ _KINDS = 4
 
 class StepsTask(LengthTask):
     """A problem whose answer is the last token of its chain, and which needs a loop for each step."""
-
-    @cached_property
-    def _width(self) -> int:
-        """The first stage has the longest rows, since a pause takes the place of a whole step."""
-        with torch.device("cpu"):
-            queries = self.draw(1, max(self.length, *self.test_lengths), torch.Generator())
-            return self.rows(queries, replaced=0).inputs.shape[1]
 
     @abstractmethod
     def chain(self, queries: Tensor) -> Tensor: ...

@@ -179,3 +179,13 @@ def test_programs_need_their_exact_loop_count_and_never_look_ahead(kind):
     assert exact(0) == 1 and exact(-1) < 0.5 and exact(1) < 0.5
     shortened = batch._replace(inputs=batch.inputs[:, :-3])
     assert torch.equal(program(shortened), program(batch)[:, :-3])
+
+
+def test_a_users_chain_with_two_tokens_a_step_has_room_in_every_stage():
+    class Echo(icl.ParityTask):
+        def chain(self, queries):
+            return torch.stack([queries, queries], dim=-1)
+
+    task = Echo(length=4, format="staged", stage_steps=1)
+    widths = [task.batch("train", step).inputs.shape[1] for step in range(5)]
+    assert widths == [15, 14, 13, 12, 11] and task.spec.max_length == 15
