@@ -1,5 +1,5 @@
 extends: algebra/state-card
-description: One layer of DeltaProduct tracks S3 to four times its training length
+description: One layer of DeltaProduct tracks S3 to four times its training length, on most seeds
 cost: 20 seconds on one core
 
 model: {mixer: deltaproduct}
