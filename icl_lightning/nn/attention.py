@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange, reduce
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from icl_lightning.core.hardware import full_precision
+from icl_lightning.core.hardware import avoids_waiting, full_precision
 from icl_lightning.errors import check_range
 from icl_lightning.nn.context import Context, Layer
 from icl_lightning.nn.hooks import HookPoint
@@ -22,6 +23,8 @@ from icl_lightning.nn.scan import scan
 # Up to this length, plain products of all pairs of tokens beat the CPU's fused kernel, and a scan in chunks.
 _EXPLICIT_TOKENS = 256
 _MAX_BIASED_TOKENS = 8192
+_QUERIES_AT_ONCE = 2048
+_VECTOR_LENGTH = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +136,10 @@ class SoftmaxAttentionLayer(Attention):
         neighbours = context.few_neighbours(key) if self.score_bias is None else context.near_keys
         if neighbours is not None and not is_watched:
             return self._mix_neighbours(query, key, value, neighbours, context.places)
+        if query.shape[2] > _QUERIES_AT_ONCE and context.splits and self.score_bias is None and not is_watched:
+            # The backward pass forms each block's mask again, so that memory is linear in the tokens.
+            mix_block = partial(checkpoint, self._mix_block, query, key, value, context, hidden, use_reentrant=False)
+            return torch.cat([mix_block(first) for first in range(0, query.shape[2], _QUERIES_AT_ONCE)], dim=2)
         fused = not self.forms_pattern(query, context) or not (is_watched or query.is_cpu)
         causal = context.causal and context.present is None and query.shape == key.shape and self.score_bias is None
         keys = torch.arange(key.shape[2], device=key.device)
@@ -150,6 +157,13 @@ class SoftmaxAttentionLayer(Attention):
         if is_watched:
             return self.pattern(weights * sees_a_key).to(value.dtype) @ value
         return weights.to(value.dtype) @ value if causal else weights.to(value.dtype) @ value * sees_a_key
+
+    def _mix_block(
+        self, query: Tensor, key: Tensor, value: Tensor, context: Context, hidden: Tensor, first: int
+    ) -> Tensor:
+        rows = slice(first, first + _QUERIES_AT_ONCE)
+        allowed = replace(context, rows=rows, allowed=None).by_head(hidden, self.heads)
+        return F.scaled_dot_product_attention(self._sharpened(query[:, :, rows], allowed), key, value, allowed)
 
     def _mix_neighbours(self, query: Tensor, key: Tensor, value: Tensor, neighbours: Tensor, places: Any) -> Tensor:
         allowed, bias, neighbours = neighbours >= 0, None, neighbours.clamp(min=0)
@@ -186,11 +200,14 @@ def _gathered(heads: Tensor, neighbours: Tensor) -> Tensor:
 
 def _softmax(scores: Tensor, allowed: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor | bool]:
     """Weights on the allowed keys, and whether a query has any. If it has none, its weights mean nothing."""
-    if allowed is None:
-        return scores.softmax(dim=-1), True
-    sees_a_key = allowed.any(dim=-1, keepdim=True)
-    hiding = torch.where(sees_a_key, -torch.inf, 0.0)
-    return (scores + torch.where(allowed, 0.0 if bias is None else bias, hiding)).softmax(dim=-1), sees_a_key
+    sees_a_key: Tensor | bool = True
+    if allowed is not None:
+        sees_a_key = allowed.any(dim=-1, keepdim=True)
+        hiding = torch.where(sees_a_key, -torch.inf, 0.0)
+        scores = scores + torch.where(allowed, 0.0 if bias is None else bias, hiding)
+    # Along a last axis that is shorter than its vectors, the CPU's kernel is up to 8 times slower.
+    axis = -1 if avoids_waiting(scores) or scores.shape[-1] >= _VECTOR_LENGTH else 0
+    return scores.movedim(-1, axis).softmax(dim=axis).movedim(axis, -1), sees_a_key
 
 
 class LinearAttentionLayer(Attention):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icl_lightning.nn.cache import Cache, Memory
-from icl_lightning.nn.masks import CausalMask, FullMask, Mask, NeighbourMask
+from icl_lightning.nn.masks import CausalMask, FullMask, Mask, NeighbourMask, PrefixMask, WindowMask
 
 
 class Layer(nn.Module):
@@ -32,6 +32,7 @@ class Context:
         with_queries: Whether a second stream of tokens follows the first. Its token k stands in for the first
             stream's: it sees what that token sees, but itself in that token's place.
         allowed: What `pairs` gives, once it has been formed.
+        rows: The queries that `pairs` covers. None is all of them.
     """
 
     mask: Mask | None
@@ -43,6 +44,7 @@ class Context:
     cache: Cache | None = None
     with_queries: bool = False
     allowed: Tensor | None = None
+    rows: slice | None = None
 
     @staticmethod
     def of(allowed: "Tensor | Context") -> "Context":
@@ -62,6 +64,13 @@ class Context:
     @property
     def causal(self) -> bool:
         return type(self.mask) is CausalMask and not self.with_queries
+
+    @property
+    def splits(self) -> bool:
+        """Whether attention needs `pairs`, and the mask is known to give them for a few `rows` at a time."""
+        needs_pairs = type(self.mask) in (WindowMask, PrefixMask)
+        hides_padding = type(self.mask) in (CausalMask, FullMask) and self.present is not None
+        return (needs_pairs or hides_padding) and not self.with_queries
 
     def memory(self, owner: object) -> Memory | None:
         """Where a layer, or any other owner, keeps a tensor from this pass to the next, if there is a cache."""
@@ -85,7 +94,8 @@ class Context:
         assert self.mask is not None
         queries = hidden.shape[1] // (2 if self.with_queries else 1)
         indices = torch.arange(queries, device=hidden.device) if self.indices is None else self.indices
-        query, key = torch.broadcast_tensors(indices[..., -queries:, None], indices[..., None, :])
+        rows = indices[..., -queries:][..., self.rows or slice(None)]
+        query, key = torch.broadcast_tensors(rows[..., None], indices[..., None, :])
         allowed = self.mask.allows(query, key).bool()
         if self.present is not None:
             allowed = allowed & (self.present.unsqueeze(1) | (query == key))

@@ -185,6 +185,31 @@ def test_long_rows_reach_the_fused_kernel_under_any_mask(mask, padding, rng, mon
     assert_close(found, layer(hidden, Context(mask, present)))
 
 
+@pytest.mark.parametrize(
+    ("mask", "padding"),
+    [
+        (icl.WindowMask(9), 0),
+        (icl.PrefixMask(40), 0),
+        (icl.WindowMask(9), 5),
+        (icl.CausalMask(), 5),
+        (icl.FullMask(), 5),
+    ],
+)
+def test_very_long_rows_keep_nothing_for_each_pair_of_tokens(mask, padding, rng, monkeypatch):
+    monkeypatch.setattr("icl_lightning.nn.attention._QUERIES_AT_ONCE", 32)
+    layer = icl.SoftmaxAttention(log_scaling=True).build(icl.MixerShape(width=8, heads=2, length=100)).double()
+    hidden, kept = torch.randn(2, 100, 8, generator=rng).double().requires_grad_(), []
+    context = Context(mask, torch.arange(100) >= torch.tensor([[padding], [0]]) if padding else None)
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: kept.append(saved.numel()) or saved, lambda same: same):
+        found = layer(hidden, context)
+    assert max(kept) == hidden.numel() and context.allowed is None
+    layer.pattern.visitor = lambda pattern: pattern
+    plain = layer(hidden, context)
+    layer.pattern.visitor = None
+    assert_close(found, plain)
+    assert_close(*(torch.autograd.grad(outputs.square().sum(), hidden) for outputs in (found, plain)))
+
+
 def test_plain_causal_attention_asks_the_fused_kernel_for_no_mask(monkeypatch):
     task, calls, fused = icl.FunctionTask(dims=1, points=300), [], F.scaled_dot_product_attention
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: calls.append((a[3], k)) or fused(*a, **k))
