@@ -18,7 +18,7 @@ from icl_lightning.errors import UsageError
 from icl_lightning.report.results_file import Report, TextTable
 from icl_lightning.run.folder import RunFolder
 
-from .options import Allow, NewFolder, Recipe, Run
+from .options import Allow, NewFolder, Recipe, Run, import_libraries
 from .printing import print_counts, print_results, print_table, quoted, say
 
 # Importing the analyses takes seconds, so the help has its own list. A test holds it to the functions.
@@ -64,6 +64,7 @@ class _Analyses(TyperGroup):
     """Builds a command only once it is named, since that imports the analysis, and torch with it."""
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        import_libraries()
         from icl_lightning.run.analyze import find_analysis, takes_run
 
         # The function may be in the run's folder, and is needed before its options can be parsed.

@@ -6,7 +6,7 @@ import typer
 
 import icl_lightning as icl
 
-from .options import Allow, Run, Step
+from .options import Allow, Run, Step, import_libraries
 from .printing import say
 
 
@@ -23,6 +23,7 @@ def generate(
     allow: Allow = None,
 ) -> None:
     """Print what a model writes for a query of yours, and its final answer."""
+    import_libraries()
     from icl_lightning.core.sampling import answer_query
 
     task, model, *_ = icl.load_run(run, step=step, allow=allow or []).setup()

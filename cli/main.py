@@ -19,7 +19,7 @@ from .analyze import analyze
 from .complete import complete
 from .computer import compute
 from .generate import generate
-from .options import Allow, Index, Jobs, NewFolder, Recipe, Run, Seeds, Step
+from .options import Allow, Index, Jobs, NewFolder, Recipe, Run, Seeds, Step, import_libraries
 from .printing import (
     installed_command,
     print_outcome,
@@ -62,6 +62,7 @@ def fit(
     """
     asked = {flag: found for flag in context.args if (found := re.fullmatch(r"--([\w.]+)\.help(?:=(.+))?", flag))}
     overrides = list(config.parse_flags([flag for flag in context.args if flag not in asked]))
+    import_libraries()
     if asked:
         from .settings_help import settings_help
 
@@ -90,6 +91,7 @@ def evaluate(
     allow: Allow = None,
 ) -> None:
     """Evaluate a run again. Change the task, the model or the evaluations with --key.path=value."""
+    import_libraries()
     opened = icl.load_run(run, step=step, allow=allow or [], recipe=recipe)
     report = opened.evaluate(config.parse_flags(context.args), out=out)
     print_outcome(report.rows, report.axis, report.verdicts, report.path)
@@ -146,6 +148,7 @@ def example(
     allow: Allow = None,
 ) -> None:
     """Print an example of a recipe's task, with its answers. Change the task with --data.key=value."""
+    import_libraries()
     from icl_lightning.run.recipe import load_recipe
 
     say(icl.show_example(load_recipe(recipe, config.parse_flags(context.args), allow or []).task(), index))
@@ -255,6 +258,7 @@ def export(
     allow: Allow = None,
 ) -> None:
     """Write a run's training curves, or its predictions for each example, as CSV."""
+    import_libraries()
     if what == "curves":
         sys.stdout.writelines(icl.export_curves(run, out))
     else:

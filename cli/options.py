@@ -1,7 +1,9 @@
-"""Arguments and options that several commands share."""
+"""What several commands share: arguments, options, and a quick start."""
 
+import gc
 import re
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -39,3 +41,12 @@ Labels = Annotated[
 DecimalComma = Annotated[
     bool | None, typer.Option("--decimal-comma/--decimal-point", help="By default, as the numbers show.")
 ]
+
+
+def import_libraries() -> None:
+    """Import torch and Lightning out of the garbage collector's sight, which would spend seconds on their objects."""
+    if "lightning" not in sys.modules:
+        gc.disable()
+        import_module("icl_lightning.run.stored_run")
+        gc.freeze()
+        gc.enable()
