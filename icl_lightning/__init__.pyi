@@ -23,6 +23,7 @@ from .core.optimizers import AdamW as AdamW
 from .core.optimizers import Muon as Muon
 from .core.optimizers import Optimizer as Optimizer
 from .core.optimizers import RateSchedule as RateSchedule
+from .core.progress import progress as progress
 from .core.randomness import generator as generator
 from .core.rows import Count as Count
 from .core.rows import Row as Row

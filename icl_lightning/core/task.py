@@ -18,6 +18,7 @@ from icl_lightning.config.describe import Recorded
 from icl_lightning.core.contracts import Batch, Solver, Spec
 from icl_lightning.core.curricula import Curriculum
 from icl_lightning.core.losses import Loss, position_losses
+from icl_lightning.core.progress import progress
 from icl_lightning.core.randomness import generator
 from icl_lightning.core.stream import HeldOutSet, TrainingStream, check_batch_splits, check_trainer
 from icl_lightning.errors import UsageError, check_range, suggest
@@ -232,7 +233,8 @@ class Task(Recorded, LightningDataModule, ABC):
         else:
             check_range("examples", examples, 1, MAX_EXAMPLES)
         seeds = (hash((self.eval_seed, part)) for part in itertools.count())
-        for index, count in enumerate(self.held_out_counts(min(examples, self.available(split)))):
+        counts = self.held_out_counts(min(examples, self.available(split)))
+        for index, count in enumerate(progress(counts, f"Going through {split} batches")):
             batch = self.batch(split, index).select(slice(count))
             length = batch.scored.shape[1]
             at_once = max(1, 2**24 // length // (64 if self._few_keys else length))  # Attention holds length x keys.

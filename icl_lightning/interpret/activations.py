@@ -25,19 +25,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 import icl_lightning as icl
 from icl_lightning.core.contracts import Batch, call
 from icl_lightning.core.passes import evaluating
+from icl_lightning.core.progress import progress
 from icl_lightning.errors import UsageError, check_range, suggest
 from icl_lightning.nn.blocks import Block
 from icl_lightning.nn.hooks import HookPoint
 
 _NUMBERS_AT_ONCE = 2**27  # In all the activations of one pass.
-
-progress = partial(tqdm, delay=3, mininterval=1, leave=False)
-"""A bar, for a loop that turns out to take over a few seconds."""
 
 Visitor = Callable[[str, Tensor], Tensor]
 """Sees each activation with its name, and returns the one to go on with."""

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Batch
 from icl_lightning.core.passes import teacher_forced
+from icl_lightning.core.progress import progress
 from icl_lightning.errors import UsageError, check_range
 from icl_lightning.interpret.activations import (
     capture,
@@ -22,7 +23,6 @@ from icl_lightning.interpret.activations import (
     examples_at_once,
     in_parts,
     patch,
-    progress,
     tokens_at,
     visit,
 )

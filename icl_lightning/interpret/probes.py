@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from icl_lightning.core.contracts import Batch
 from icl_lightning.core.model import Model
 from icl_lightning.core.passes import evaluating
+from icl_lightning.core.progress import progress
 from icl_lightning.core.randomness import generator
 from icl_lightning.errors import UsageError, check_range
-from icl_lightning.interpret.activations import capture, in_parts, patch, progress
+from icl_lightning.interpret.activations import capture, in_parts, patch
 
 MAX_PROBE_NUMBERS = 2**29
 _KEPT_NUMBERS = 2**26  # Of all the activations that `probe` reads.

@@ -4,9 +4,8 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from icl_lightning import Batch
+from icl_lightning import Batch, progress
 from icl_lightning.families.language.hub import Pretrained
 from icl_lightning.families.language.prompts import Prompts, Questions
 from icl_lightning.families.language.text import asked_length
@@ -74,7 +73,7 @@ def read_in_parts(pretrained: Pretrained, prompts: Prompts, batch: Batch) -> Ten
     order = (batch.scored * torch.arange(1, 1 + batch.scored.shape[1])).amax(dim=1).argsort(stable=True)
     (longest,) = Reading(pretrained, prompts, batch.select(order[-1:])).forest.trees
     parts = order.split(1 + _TOKENS_AT_ONCE // (1 + len(longest)))
-    shown = tqdm(parts, pretrained.name.partition("@")[0], delay=3, mininterval=1, leave=False)
+    shown = progress(parts, pretrained.name.partition("@")[0])
     return torch.cat([Reading(pretrained, prompts, batch.select(part)).predictions() for part in shown])[
         order.argsort()
     ]

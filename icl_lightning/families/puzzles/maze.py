@@ -21,8 +21,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from icl_lightning import Batch, NeighbourMask, Spec, TaskSolver, UsageError, check_range, figures
-from icl_lightning.families.puzzles.task import PuzzleTask, from_side, progress, scramble
+from icl_lightning import Batch, NeighbourMask, Spec, TaskSolver, UsageError, check_range, figures, progress
+from icl_lightning.families.puzzles.task import PuzzleTask, from_side, scramble
 
 MAX_SIZE = 200
 _MARK = 16

@@ -11,10 +11,9 @@ from typing import TextIO
 import torch
 from torch import Tensor
 
-from icl_lightning import UsageError, blaming
+from icl_lightning import UsageError, blaming, progress
 from icl_lightning.families.puzzles import sudoku_search as search
 from icl_lightning.families.puzzles.sudoku_text import parse_puzzles, typed_grid
-from icl_lightning.families.puzzles.task import progress
 
 MAX_BYTES = 2**30
 SOLVED_FIRST = 1024

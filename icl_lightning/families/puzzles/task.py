@@ -6,20 +6,16 @@ are held out, for every seed.
 
 from abc import abstractmethod
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from icl_lightning import Batch, QueryTask, Score, check_range, generator
+from icl_lightning import Batch, QueryTask, Score, check_range, generator, progress
 
 MAX_POOL = 10**6
 _POOL_KEY = 3  # After the keys of the three splits.
 _AT_ONCE = 2048
-
-progress = partial(tqdm, delay=3, mininterval=1, leave=False)
 
 
 class PuzzleTask(QueryTask):
