@@ -72,9 +72,9 @@ def test_results_go_to_the_current_folder(icl):
     icl("analyze", "gradient", LINEAR, "--examples=8")
     icl("plot", LINEAR)
     own = Path("runs/pretrained-regression-linear")
-    assert f"{own}/evaluations/step-1500" in printed
+    assert f"{own}/evaluations/step-1100" in printed
     assert len(list(own.glob("evaluations/*/results.csv"))) == 2 and (own / "figures/standard-error.png").exists()
-    assert "train/loss,1500," in icl("export", "curves", LINEAR).out
+    assert "train/loss,1100," in icl("export", "curves", LINEAR).out
     assert next(icl_lightning.export_predictions(LINEAR)).startswith("example,")
     run = load_run(LINEAR)
     assert LINEAR in repr(run) and icl_lightning.plot(run)[0].is_relative_to(own)

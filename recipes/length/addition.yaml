@@ -1,6 +1,6 @@
 extends: length/bases/looped
 description: One looped block learns to add numbers of 19 bits, and adds 100 with no loop count given
-cost: 4 minutes on one core
+cost: 3 minutes on one core
 
 data:
   class_path: icl_lightning.AdditionTask
@@ -8,7 +8,7 @@ data:
     length: 19
     batch_size: 32
     lengths_per_batch: 4
-    validation_examples: 128
+    validation_examples: 64
     curriculum:
       class_path: icl_lightning.RampCurriculum
       init_args: {start: {length: 2}, increment: {length: 1}, every: 85}
@@ -20,7 +20,9 @@ model:
   # Attention spreads thinner on longer inputs. The jitter teaches the model not to mind.
   mixer: {class_path: icl_lightning.SoftmaxAttention, init_args: {jitter: 2.5}}
 
-trainer: {max_steps: 2300}
+trainer:
+  max_steps: 1700  # The curriculum reaches 19 bits at step 1,445. The steps after that cost the most.
+  precision: null  # At this width, bfloat16 is faster where the processor has it.
 
 evaluate:
   standard: {data: {test_lengths: [10, 19, 30, 40, 60, 100]}}

@@ -1,5 +1,5 @@
 description: A small transformer learns least squares in context (d = 5)
-cost: 1 minute on 2 cores
+cost: half a minute on 2 cores
 seed: 0
 
 data:
@@ -21,7 +21,7 @@ model:
       init_args: {lr: 0.01, adam_lr: 0.003}
 
 trainer:
-  max_steps: 1500
+  max_steps: 1100
   gradient_clip_val: 1.0
 
 evaluate:

@@ -1,13 +1,18 @@
-format: 2
+format: 3
 description: One looped block learns to add numbers of 19 bits, and adds 100 with no loop count given
-cost: 4 minutes on one core
+cost: 3 minutes on one core
 seed: 0
 data:
   class_path: icl_lightning.AdditionTask
   init_args:
+    base: 2
+    order: high_first
+    unequal: false
+    long_carries: 0.0
     length: 19
     test_lengths: null
     format: full_output
+    stage_steps: null
     pauses: 0
     lengths_per_batch: 4
     batch_size: 32
@@ -20,30 +25,12 @@ data:
           length: 1
         every: 85
     eval_seed: 0
-    validation_examples: 128
+    validation_examples: 64
 model:
   class_path: icl_lightning.LoopedTransformer
   init_args:
     prelude: 0
     coda: 0
-    loops:
-      class_path: icl_lightning.TaskLoops
-      init_args:
-        extra: 0
-        astray: 0.0
-    halting:
-      class_path: icl_lightning.LearnedHalting
-      init_args:
-        weight: 0.3
-        per: null
-        cap: null
-        cap_per_position: 2.0
-    injection: false
-    carry: null
-    gradient_window: null
-    loss_window: 1
-    hold: 0
-    checkpointing: false
     layers: 1
     width: 64
     heads: 4
@@ -70,6 +57,24 @@ model:
       class_path: icl_lightning.NoPositions
       init_args: {}
     tokens: plain
+    loops:
+      class_path: icl_lightning.TaskLoops
+      init_args:
+        extra: 0
+        astray: 0.0
+    halting:
+      class_path: icl_lightning.LearnedHalting
+      init_args:
+        weight: 0.3
+        per: null
+        cap: null
+        cap_per_position: null
+    injection: false
+    carry: null
+    gradient_window: null
+    loss_window: 1
+    hold: 0
+    checkpointing: false
     soft_signs: false
     optimizer:
       class_path: icl_lightning.Muon
@@ -91,8 +96,8 @@ init_from: null
 compile: false
 trainer:
   gradient_clip_val: 1.0
-  precision: 32-true
-  max_steps: 2300
+  precision: null
+  max_steps: 1700
 checkpoints:
   every: 500
   keep_every: 0
@@ -114,6 +119,8 @@ evaluate:
     track: []
     split: test
     step: null
+    samples: 1
+    temperature: 1.0
   oracle:
     examples: 1536
     solvers: {}
@@ -131,6 +138,8 @@ evaluate:
     track: []
     split: test
     step: null
+    samples: 1
+    temperature: 1.0
   confidence:
     examples: 768
     solvers: {}
@@ -148,6 +157,8 @@ evaluate:
     track: []
     split: test
     step: null
+    samples: 1
+    temperature: 1.0
   confidence_per_example:
     examples: 768
     solvers: {}
@@ -168,6 +179,8 @@ evaluate:
     track: []
     split: test
     step: null
+    samples: 1
+    temperature: 1.0
 expect:
 - metric: exact_match
   evaluation: oracle

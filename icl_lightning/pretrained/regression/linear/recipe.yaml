@@ -1,6 +1,6 @@
-format: 2
+format: 3
 description: A small transformer learns least squares in context (d = 5)
-cost: 1 minute on 2 cores
+cost: half a minute on 2 cores
 seed: 0
 data:
   class_path: icl_lightning.FunctionTask
@@ -38,8 +38,10 @@ model:
     mlp_ratio: 2
     gated_mlp: false
     norm: layer
+    post_norm: false
     final_norm: true
     bias: false
+    dropout: 0.0
     init_std: 0.08
     mask:
       class_path: icl_lightning.CausalMask
@@ -69,7 +71,7 @@ model:
 init_from: null
 compile: auto
 trainer:
-  max_steps: 1500
+  max_steps: 1100
   gradient_clip_val: 1.0
 checkpoints:
   every: 500
@@ -93,6 +95,10 @@ evaluate:
     model: {}
     shifts: []
     track: []
+    split: test
+    step: null
+    samples: 1
+    temperature: 1.0
 expect:
 - metric: error
   evaluation: standard
