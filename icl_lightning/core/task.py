@@ -31,7 +31,7 @@ MAX_BATCH_SIZE = 2**20
 MAX_EXAMPLES = 10**7
 _SPLIT_KEYS = {"train": 0, "validation": 1, "test": 2, "pool": 7}
 HELD_OUT_BATCH_SIZE = 128  # Fixed, so that held-out examples do not depend on a recipe's batch size.
-_TEST_EXAMPLES = 1280
+TEST_EXAMPLES = 1280
 
 
 class Score(NamedTuple):
@@ -229,7 +229,7 @@ class Task(Recorded, LightningDataModule, ABC):
         Each batch has a `seed` of its own, for a model's noise.
         """
         if examples is None:
-            examples = _TEST_EXAMPLES if self.unseen_rows(split) is None else self.available(split)
+            examples = TEST_EXAMPLES if self.unseen_rows(split) is None else self.available(split)
         else:
             check_range("examples", examples, 1, MAX_EXAMPLES)
         seeds = (hash((self.eval_seed, part)) for part in itertools.count())

@@ -17,9 +17,11 @@ from icl_lightning.core.contracts import Batch
 from icl_lightning.core.evaluation import directions, predict
 from icl_lightning.core.means import Means
 from icl_lightning.core.model import Model
+from icl_lightning.core.progress import progress
 from icl_lightning.core.rows import MODEL, Count, Row, Rows
 from icl_lightning.core.sampling import with_queries
 from icl_lightning.core.setup import Setup
+from icl_lightning.core.task import TEST_EXAMPLES
 from icl_lightning.errors import UsageError, check_range, suggest
 from icl_lightning.interpret.activations import capture
 from icl_lightning.interpret.tracing import MAX_LOOPS, states_by_loop, trace_query
@@ -32,6 +34,7 @@ from icl_lightning.report.results_file import Report, TextTable
 MAX_MAPS = 256
 MAX_EXAMPLES = 2**16
 _WRITERS_LOOPS = 16
+_POSITIONS_TIMES_LOOPS = 2**24  # Over all examples. The shipped models take about half a minute for so many.
 _MIN_RELATIVE_RISE = 0.1
 _STOP_MARKS = {
     "own_rule": {"marker": "s", "c": "#009E73", "ms": 8},
@@ -263,7 +266,7 @@ def loops(run: icl.Run, *, examples: int | None = None, loops: int | None = None
     The rules are the run's own, the oracle if the task knows its loop counts, and confidence if it has classes.
 
     Args:
-        examples: By default, those of the standard evaluation.
+        examples: By default, those of the standard evaluation, or fewer if so many long rows would take minutes.
         loops: The loops to run. By default, 1.5 for each position, or 16 for a model that writes its answer anew for
             each count.
     """
@@ -273,9 +276,12 @@ def loops(run: icl.Run, *, examples: int | None = None, loops: int | None = None
     if loops is None:
         loops = _WRITERS_LOOPS if task.spec.autoregressive else int(confidence.caps(torch.tensor(task.spec.max_length)))
     check_range("--loops", loops, 1, MAX_LOOPS)
+    affordable = math.ceil(_POSITIONS_TIMES_LOOPS / (task.spec.max_length * loops))
+    if examples is None and affordable < (setup.examples or TEST_EXAMPLES):
+        examples = affordable
     means, batches = Means(), list(setup.batches(examples))
     add = partial(means.add, setup.name)
-    for batch in batches:
+    for batch in progress(batches, "Batches"):
         if batch.queries is not None:
             raise UsageError("This analysis needs plain prompts, without shifted queries.")
         doubts, x = [], task.example_x(batch)

@@ -11,6 +11,7 @@ from torch import Tensor
 from icl_lightning.core.contracts import Batch
 from icl_lightning.core.evaluation import predict
 from icl_lightning.core.passes import evaluating
+from icl_lightning.core.progress import progress
 from icl_lightning.core.task import QueryTask
 from icl_lightning.errors import check_range
 from icl_lightning.nn.loop.halting import ConfidenceHalting, FixedHalting, LoopState, OracleHalting
@@ -26,7 +27,7 @@ _PICTURES = 8
 def states_by_loop(model: LoopedModel, batch: Batch, loops: int) -> Iterator[LoopState]:
     """After each loop, a state whose outputs are the prediction of a model that stops there."""
     with evaluating(model, batch):
-        for _, state, _ in model.loop(batch.inputs).states(FixedHalting(loops)):
+        for _, state, _ in progress(model.loop(batch.inputs).states(FixedHalting(loops)), "Loops", loops):
             if model.spec.autoregressive:  # With other loops it writes, and so reads, other tokens.
                 state = state._replace(outputs=predict(model.with_loops(state.loop), batch))
             yield state

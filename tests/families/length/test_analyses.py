@@ -52,6 +52,13 @@ def test_the_answer_is_wrong_after_one_loop_and_right_at_the_oracles_stop(icl, p
     }
 
 
+def test_many_loops_over_long_rows_get_fewer_examples_unless_more_are_asked_for(icl, parity_run, monkeypatch):
+    assert "256 examples" in icl("analyze", "loops", parity_run, "--loops=2").out
+    monkeypatch.setattr("icl_lightning.interpret.analyses._POSITIONS_TIMES_LOOPS", 400)
+    assert "20 examples" in icl("analyze", "loops", parity_run, "--loops=2").out  # Rows have up to 10 positions.
+    assert "30 examples" in icl("analyze", "loops", parity_run, "--loops=2", "--examples=30").out
+
+
 def test_a_typed_query_is_traced(icl, parity_run, tiny_run):
     printed = icl("analyze", "trace", parity_run, "101 100").out
     assert "The right answer is 1#" in printed
