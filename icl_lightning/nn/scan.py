@@ -44,14 +44,14 @@ def scan(
         log_decay = key.new_zeros(1, 1, chunks, size, 1) if log_decay is None else chunked(log_decay)
         # kept[t, s] = a_(s+1) ... a_t. A difference of running sums would lose a slow decay after a fast one.
         lower = key.new_ones(size, size).tril()
-        kept = (log_decay * lower.tril(-1)).cumsum(dim=-2).exp() * lower
+        kept = (log_decay * lower.tril(-1)).cumsum(dim=-2).exp_()  # Above the diagonal it means nothing.
         since_start = log_decay.cumsum(dim=-2).exp()
         if erase is not None:  # (I + strictly_lower(b K K^T kept)) U = V - b K since_start S^T
             erased = chunked(erase) * key
             right = torch.cat([value, erased * since_start], dim=-1) if needs_state else value
             solved = torch.linalg.solve_triangular(erased @ key.mT * kept, right, upper=False, unitriangular=True)
             value, recalled = solved.tensor_split([value.shape[-1]], dim=-1)
-        scores = query @ key.mT * kept
+        scores = query @ key.mT * lower * kept
         if not needs_state:
             return (scores @ value).squeeze(2)
 
@@ -67,4 +67,4 @@ def scan(
             memory.held = states[-1]
         state = torch.stack(states[:-1], dim=2)
         value = value if erase is None else value - recalled @ state
-        return (scores @ value + since_start * (query @ state)).flatten(2, 3)[:, :, :tokens]
+        return (scores @ value).add_(since_start * query @ state).flatten(2, 3)[:, :, :tokens]
