@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icl_lightning.core.contracts import Batch
+from icl_lightning.core.progress import progress
 from icl_lightning.errors import UsageError, check_range
 from icl_lightning.interpret.activations import capture, check_pair, patch, tokens_at
 
@@ -72,7 +73,7 @@ def learn_subspace(
     # and a step takes 3 times as long at size 128, and 30 times at 1,024.
     free = (torch.randn(size, rank, generator=torch.Generator().manual_seed(seed)) / size**0.5).requires_grad_()
     optimizer = torch.optim.Adam([free], lr=lr)
-    for base, source in chain([first], pairs):
+    for base, source in progress(chain([first], pairs), "Learning the subspace"):
         outputs = swap_subspace(model, name, base, source, torch.linalg.qr(free).Q, position)
         targets = source.targets[:, position].to(outputs.device)
         own_loss = F.cross_entropy if targets.ndim == 1 else F.mse_loss

@@ -12,7 +12,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from icl_lightning import Row, check_range, generator
+from icl_lightning import Row, check_range, generator, progress
 from icl_lightning.families.completion.eagle import Completion, eagle_steps
 from icl_lightning.families.completion.eagle_rule import split_columns
 from icl_lightning.families.completion.solvers import METHODS
@@ -127,7 +127,7 @@ def run_sweeps(size: int, seed: int, max_iterations: int) -> list[Row]:
     check_range("--max-iterations", max_iterations, 1)
     table = []
     for number, (sweep, trials) in enumerate(SWEEPS.items()):
-        for trial in trials(size, generator(seed, number)):
+        for trial in progress(trials(size, generator(seed, number)), f"Sweeping the {sweep}"):
             errors = _errors_to_target(trial, max_iterations)
             iterations = len(errors) if errors[-1] <= TARGET_ERROR else math.inf
             found: list[tuple[str, str, int | None, float]]
