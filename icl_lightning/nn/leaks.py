@@ -64,7 +64,10 @@ def check_no_leak(predictor: Predictor | Mask, task: Task, *, max_positions: int
 
     example, position = torch.meshgrid(*map(torch.arange, batch.scored.shape), indexing="ij")
     for index in range(_EXAMPLES) if isinstance(predictor, SequenceModel) else ():
-        if moves(_changed(batch, other, example != index, spec), batch.scored & (example == index)):
+        changed = _changed(batch, other, example != index, spec)
+        if spec.places is not None:  # A garbled query can have places past the end of a model's table.
+            changed = batch._replace(inputs=batch.inputs.where(example == index, other.inputs))
+        if moves(changed, batch.scored & (example == index)):
             raise Leak(
                 "The model mixes the examples of a batch: a prediction changes with another example's inputs. "
                 "A backbone gets (example, token, width), so torch's layers need batch_first=True."
