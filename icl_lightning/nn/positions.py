@@ -81,13 +81,16 @@ class LearnedPositions(Positions):
         length: Tokens to make room for. By default, the most that the task has.
     """
 
+    gain = 1.0
+    """What the vectors are multiplied by."""
+
     def __init__(self, length: int | None = None) -> None:
         if length is not None:
             check_range("length", length, 1, 2**16)
         self.length = length
 
     def embedding(self, length: int, width: int) -> nn.Module:
-        return _PositionTable(self.length or length, width)
+        return _PositionTable(self.length or length, width, self.gain)
 
 
 class RotaryPositions(Positions):
@@ -152,9 +155,9 @@ class RandomizedPositions(Positions):
 
 
 class _PositionTable(Layer):
-    def __init__(self, length: int, width: int) -> None:
+    def __init__(self, length: int, width: int, gain: float) -> None:
         super().__init__()
-        self.table = nn.Embedding(length, width)
+        self.table, self.gain = nn.Embedding(length, width), gain
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         tokens, room = hidden.shape[1], self.table.num_embeddings
@@ -167,4 +170,4 @@ class _PositionTable(Layer):
                 f"The input has {tokens} tokens, or places, but the model's learned positions stop at {room}. "
                 "To go further, train with a larger positions.length, or with positions that need no table."
             )
-        return hidden + self.table.weight[places]
+        return hidden + self.gain * self.table.weight[places]

@@ -42,6 +42,8 @@ class PlaceTable(LearnedPositions, ABC):
         length: Places to make room for, from 0. By default, as many as the task has tokens.
     """
 
+    gain = 12.0  # With vectors as small as the other first weights, a model learns to count, and ignores its places.
+
     def place_tokens(self, context: Context, spec: Spec, training: bool) -> Tensor:
         if training and context.cache is not None:
             raise UsageError(f"positions={type(self).__name__} draws anew in each pass. It cannot train with a cache.")
