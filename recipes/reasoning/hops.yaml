@@ -1,6 +1,6 @@
 extends: reasoning/bases/block
 description: One block follows 4 hops through 24 letters, by writing down each place that it reaches
-cost: 35 seconds on one core
+cost: 45 seconds on one core
 
 data:
   class_path: icl_lightning.HopsTask

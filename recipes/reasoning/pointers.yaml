@@ -1,6 +1,6 @@
 extends: reasoning/bases/block
 description: One block follows 8 pointers around a shuffled cycle of 12 nodes, by writing down each node
-cost: 35 seconds on one core
+cost: 70 seconds on one core
 
 data:
   class_path: icl_lightning.PointersTask

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import icl_lightning as icl
+from icl_lightning.core.sampling import answer_query
 from icl_lightning.families.length.arithmetic import Order
 
 ORDERS = get_args(Order)
@@ -200,3 +201,25 @@ def test_long_rows_go_together_only_for_models_that_hold_nothing_for_each_pair()
     assert [len(batch.inputs) for batch in task.for_model(near).held_out("test", 128)] == [87, 41]
     for other in others:
         assert len(next(task.for_model(near, other).held_out("test", 128)).inputs) == 1
+
+
+@pytest.fixture(scope="module")
+def adder():
+    return icl.load_run("pretrained:length/decimal-addition")
+
+
+@given(*[st.text("0123456789", min_size=1, max_size=40) | st.text("09", min_size=1, max_size=40)] * 2)
+@example("123", "989")
+@example("9" * 300, "1")
+def test_the_shipped_adder_gives_pythons_sum_for_operands_of_any_lengths(adder, first, second):
+    ((_, answer),) = answer_query(adder.model, adder.task, f"{first}+{second}", 1, 0, 0, None)
+    assert answer == str(int(first) + int(second))
+
+
+@pytest.mark.parametrize("table", [icl.AbacusPositions, icl.CoupledPositions])
+@pytest.mark.parametrize("order", ORDERS)
+def test_the_check_for_leaks_needs_no_more_places_than_the_task_has(table, order):
+    task = icl.AdditionTask(base=4, length=8, order=order, format="next_token")
+    icl.check_no_leak(icl.Transformer(task.spec, layers=1, width=8, positions=table(11)), task)
+    with pytest.raises(icl.UsageError, match="mixes the examples"):
+        icl.check_no_leak(icl.SequenceModel(task.spec, width=8, backbone=torch.nn.GRU(8, 8)), task)
