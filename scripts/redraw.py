@@ -72,8 +72,22 @@ def curriculum(out: Path) -> None:
 
 
 def card(out: Path) -> None:
-    mixers = ["softmax", "mamba2", "deltanet", "gated-deltanet", "deltaproduct", "delta"]
+    mixers = ["softmax", "mamba2", "deltanet", "gated-deltanet", "gated-deltaproduct", "delta"]
     shutil.copytree(icl.compare(mixers, {"seed": 10}, seeds=3, out=RUNS / "card").path / "figures", out)
+
+
+def reasoning(out: Path) -> None:
+    ways = icl.compare(overrides={"seed": 10}, suite="reasoning", recipes="reasoning/hops", seeds=3, out=RUNS / "ways")
+    icl.plot(ways.path, x="inference_flops", out=out)
+
+
+def positions(out: Path) -> None:
+    variants = {10: ["none", "rotary", "alibi", "t5", "fire", "randomized", "relative"], 13: ["abacus", "coupled"]}
+    runs = []
+    for seed, names in variants.items():
+        card = icl.compare(names, {"seed": seed}, suite="positions", seeds=3, out=RUNS / f"positions-{seed}")
+        runs += [(name, run) for name in names for run in sorted(card.path.glob(f"*/members/*variant={name}"))]
+    icl.plot(*(run for _, run in runs), labels=[name for name, _ in runs], out=out)
 
 
 _SUDOKU = "000000010400000000020000000000050407008000300001090000300400200050100000000806000"  # With 17 clues.
@@ -115,6 +129,8 @@ TRAINED: dict[str, tuple[Draw, str]] = {
     "loops-exact_match": (analysis("loops", "length/copy-hold"), "loops-exact_match"),
     "computer-sgd": (wired_sgd, "standard-error"),
     "card": (card, "card"),
+    "reasoning": (reasoning, "standard-answer-by-inference_flops"),
+    "positions": (positions, "standard-exact_match"),
     "language-models": (command(str(ROOT / "benchmarks/language.py"), "figure", "."), "language-models"),
 }
 

@@ -214,6 +214,8 @@ FAMILY_PAGES = [
     "matrix-completion",
     "puzzles",
     "mixers",
+    "positions",
+    "reasoning",
 ]
 
 
@@ -229,6 +231,11 @@ def test_a_familys_page_shows_the_words_that_its_commands_print(icl, page):
         command, _, shown = session.partition("\n")
         printed = icl(*shlex.split(command.removeprefix("$ icl"))).out
         assert words(shown) and set(words(shown)) <= set(words(printed)), command
+
+
+def test_the_page_on_reasoning_writes_what_it_shows():
+    exec(*blocks("docs/reasoning.md", "python"), found := {})
+    assert f"Written: {found['written']}\n" in blocks("docs/reasoning.md", "console")[0]
 
 
 def test_links_lead_somewhere():
