@@ -169,7 +169,8 @@ def solvers():
         return from_device((predictions, task.score(predictions, batch)), device)
 
     for kind in public_subclasses(icl.Solver):
-        own = [small(icl.FunctionTask, points=3, function_pool=4)] if is_regression(kind) else tasks_for(kind)
+        functions = {"noise": 0.5} if kind is icl.LinearBayes else {"function_pool": 4}
+        own = [small(icl.FunctionTask, points=3, **functions)] if is_regression(kind) else tasks_for(kind)
         yield kind.__name__, on_first_that_fits(partial(solve, kind), own)
     for kind in public_subclasses(icl.QueryShift):
         yield kind.__name__, partial(solve, icl.Ridge, small(icl.FunctionTask, queries=small(kind)))

@@ -204,7 +204,9 @@ def test_the_loss_compiles_without_a_break(task, build):
     model, batch = build(), task.batch("train", 1)
     compiled = torch.compile(model.carried_loss, fullgraph=True, backend="eager")
     _, carried = model.carried_loss(batch, 0)
-    (ours, _), (plain, _) = compiled(batch, 1, carried), model.carried_loss(batch, 1, carried)
+    with torch.random.fork_rng():  # Abacus and coupling draw offsets, which must be the same in both passes.
+        ours, _ = compiled(batch, 1, carried)
+    plain, _ = model.carried_loss(batch, 1, carried)
     assert_close((ours, gradients(model, ours)), (plain, gradients(model, plain)), atol=1e-5, rtol=1e-4)
 
 
