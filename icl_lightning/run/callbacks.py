@@ -2,6 +2,7 @@
 
 import io
 import signal
+import weakref
 from typing import Any
 from unittest.mock import patch
 
@@ -44,7 +45,9 @@ class Saver(Callback):
         for number in stop_signals():
             signal.signal(number, lambda number, _: setattr(self, "received", number))
         # Ranks agree on a signal through the CPU. Lightning's own check of its handler would wait for the GPU.
-        self.ranks = dist.new_group(backend="gloo") if trainer.world_size > 1 else None
+        # The reference is weak, so that the group's threads end when the ranks leave it. A thread that is still freeing
+        # a tensor when Python shuts down aborts the process.
+        self.ranks = weakref.ref(dist.new_group(backend="gloo")) if trainer.world_size > 1 else None
         trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -64,7 +67,7 @@ class Saver(Callback):
     def _stop_if_signalled(self, trainer: Trainer) -> None:
         received = torch.tensor(self.received, device="cpu")
         if self.ranks is not None:  # A signal may reach one rank only.
-            dist.all_reduce(received, dist.ReduceOp.MAX, self.ranks)
+            dist.all_reduce(received, dist.ReduceOp.MAX, self.ranks())
         if number := int(received):
             self._save(trainer)
             name = signal.Signals(number).name

@@ -13,7 +13,7 @@ from icl_lightning import load_run
 
 ROUNDING = 2e-4
 ECHO = """
-import os, signal, time, lightning, torch
+import atexit, os, pathlib, signal, time, lightning, torch
 from icl_lightning import Batch, Spec, Task
 
 class Echo(Task):
@@ -27,6 +27,12 @@ class StopLastRank(lightning.Callback):
     def on_train_batch_end(self, trainer, *_):
         if trainer.global_rank == trainer.world_size - 1 and str(trainer.global_step) == os.environ.get("STOP_AT"):
             os.kill(os.getpid(), signal.SIGTERM)
+
+class NameThreads(lightning.Callback):
+    def on_train_start(self, trainer, _):
+        threads = lambda: "".join(name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm"))
+        pathlib.Path(f"training-{trainer.global_rank}").write_text(threads())
+        atexit.register(lambda: pathlib.Path(f"exit-{trainer.global_rank}").write_text(threads()))
 
 class FailOneRank(lightning.Callback):
     def on_train_batch_end(self, trainer, *_):
@@ -115,6 +121,16 @@ def test_torchrun_shards_a_run_that_one_process_began(icl, monkeypatch):
     finish(start(*launcher, "fit", "--resume=run", "--allow=echo", *two, program=sys.executable, fresh=True))
     assert_same_weights("run", "alone", ROUNDING)
     assert [each["processes"] for each in json.loads(Path("run/run.json").read_text())["training"]] == [1, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux names a process's threads.")
+def test_no_thread_of_a_process_group_outlives_training():
+    """One that frees a tensor while Python shuts down aborts its rank, and the launcher then ends the run."""
+    flags = ["--trainer.devices=2", "--trainer.max_steps=1", "--trainer.callbacks=[echo.NameThreads]"]
+    finish(start(*LINE, *flags, fresh=True))
+    assert "gloo" in Path("training-0").read_text()
+    assert "gloo" not in Path("exit-0").read_text()
 
 
 @pytest.mark.slow
