@@ -96,8 +96,8 @@ def _command(name: str, function: Callable, takes_run: bool) -> Any:
         if step is not None and not step.isdecimal() and step.lower() != "all":
             raise UsageError(f"--step takes a whole number or 'all', but got '{step}'.")
         step = step and (int(step) if step.isdecimal() else "all")
-        run = icl.load_run(_run, allow=allow, recipe=recipe) if recipe else _run
-        _print_report(icl.analyze(function, run, step=step, allow=allow, **options))
+        run = icl.load_run(_run, allow=allow or [], recipe=recipe) if recipe else _run
+        _print_report(icl.analyze(function, run, step=step, allow=allow or [], **options))
 
     docstring = docstring_parser.parse(function.__doc__ or "")
     own = _own_parameters(

@@ -226,7 +226,7 @@ def from_tensorboard():
 
 
 READERS = {"CSVLogger": from_csv, "TensorBoardLogger": from_tensorboard}
-SERVICES = {"CometLogger": "comet_ml", "LitLogger": "litlogger", "MLFlowLogger": "mlflow"}
+SERVICES = {"CometLogger": "comet_ml", "LitLogger": "litlogger", "MLFlowLogger": "mlflow", "NeptuneLogger": "neptune"}
 
 
 @pytest.mark.parametrize("name", sorted(set(loggers.__all__) - {"Logger", "WandbLogger"}))  # W&B has its own test.

@@ -100,7 +100,7 @@ class RelativePlaces(Positions):
             return None
         old = tokens - queries
         places, present = context.places[:, old:], spec.regions(context.tokens[:, old:])[0]
-        table = memory.held if memory and old else places.new_zeros(examples, 0, 0)
+        table = memory.held if memory and old else places.new_full((examples, 1, 1), -1)
         table = _filed(table, places, present, old, self.reach)
         if memory is not None:
             memory.held = table

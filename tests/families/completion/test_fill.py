@@ -159,7 +159,8 @@ def test_npy_files(icl):
     assert icl("complete", "in.npy").out == "1.0,2.0\n3.0,6.0\n0.1,0.2\n"
     assert "are for text" in icl("complete", "in.npy", "--header", status=2).err
     icl("complete", "in.npy", "--out=out.npy")
-    assert_allclose(np.load("out.npy"), np.array([[1, 2], [3, 6], [0.1, 0.2]], dtype=np.float32), strict=True)
+    assert np.load("out.npy").dtype == np.float32
+    assert_allclose(np.load("out.npy"), np.float32([[1, 2], [3, 6], [0.1, 0.2]]))
     bad = {"shape (3,)": np.ones(3), "complex": np.ones((2, 2)) * 1j, "row 1, column 2 is infinite": [[1, np.inf]]}
     for message, array in {**bad, "not a whole .npy": np.array([[None]])}.items():
         np.save("bad.npy", array)
