@@ -138,8 +138,11 @@ def patch(model: nn.Module, batch: Batch, changes: Mapping[str, Tensor | Callabl
 
 
 def _check_names(missing: list[str], seen: list[str]) -> None:
-    if missing:
-        raise UsageError(f"The model has no activation '{missing[0]}'. {suggest(missing[0], seen)}")
+    """A looped model has thousands of names, so this does not list them."""
+    for name in missing:
+        kinds = ", ".join(dict.fromkeys(known.rpartition(".")[2] for known in seen))
+        advice = f"Its kinds of activation are: {kinds}." if "*" in name else suggest(name, seen)
+        raise UsageError(f"The model has no activation '{name}'. {advice}")
 
 
 def tokens_at(model: nn.Module, batch: Batch, name: str, activation: Tensor, positions: list[int]) -> Any:

@@ -32,6 +32,7 @@ from icl_lightning.report.panels import COLOURS, add_legend, draw_maps, new_pane
 from icl_lightning.report.results_file import Report, TextTable
 
 MAX_MAPS = 256
+_SPREAD_LAYERS = 8
 MAX_EXAMPLES = 2**16
 _WRITERS_LOOPS = 16
 _POSITIONS_TIMES_LOOPS = 2**24  # Over all examples. The shipped models take about half a minute for so many.
@@ -48,7 +49,7 @@ def attention(run: icl.Run, *, example: int = 0, layer: list[int] | None = None,
 
     Args:
         example: Which of the first 128 test examples.
-        layer: Draw only this layer. It can be repeated.
+        layer: Draw only this layer. It can be repeated. By default all or, past 256 maps, eight that are evenly spaced.
         at: The test length, if there are several. By default, the longest that was trained on.
     """
     setup = run.setup()
@@ -58,8 +59,13 @@ def attention(run: icl.Run, *, example: int = 0, layer: list[int] | None = None,
     batch = _joined(batches).select(slice(example, example + 1))
     found = capture(setup.model, batch, [f"{each}.pattern" for each in layer or []] or "*.pattern")
     patterns = {name.removesuffix(".pattern"): pattern[0].float().numpy(force=True) for name, pattern in found.items()}
-    if (maps := sum(map(len, patterns.values()))) > MAX_MAPS:
-        raise UsageError(f"That is {maps} maps, more than the limit of {MAX_MAPS}. Choose some with --layer.")
+    notes = _scope(setup, at)
+    if not layer and sum(map(len, patterns.values())) > MAX_MAPS:
+        names = list(patterns)
+        spread = np.linspace(0, len(names) - 1, _SPREAD_LAYERS, dtype=int)
+        patterns = {names[index]: patterns[names[index]] for index in spread}
+        notes.append(f"These are {len(patterns)} of {len(names)} layers. Choose others with --layer.")
+    check_range("The number of maps", sum(map(len, patterns.values())), 1, MAX_MAPS)
     rows = [
         Row("last token", f"head {name}.{head}", "weight", key, weight).at(layer=name, head=head)
         for name, pattern in patterns.items()
@@ -67,7 +73,7 @@ def attention(run: icl.Run, *, example: int = 0, layer: list[int] | None = None,
         for key, weight in enumerate(weights)
     ]
     figures = {"attention": _draw_patterns(patterns)}
-    return Report(Rows(rows, Count(1)), axis="key token", figures=figures, printed=_scope(setup, at))
+    return Report(Rows(rows, Count(1)), axis="key token", figures=figures, printed=notes)
 
 
 def _draw_patterns(patterns: Mapping[str, np.ndarray]) -> Figure:
@@ -267,6 +273,7 @@ def loops(run: icl.Run, *, examples: int | None = None, loops: int | None = None
 
     Args:
         examples: By default, those of the standard evaluation, or fewer if so many long rows would take minutes.
+            A file is always scored whole.
         loops: The loops to run. By default, 1.5 for each position, or 16 for a model that writes its answer anew for
             each count.
     """
@@ -277,7 +284,8 @@ def loops(run: icl.Run, *, examples: int | None = None, loops: int | None = None
         loops = _WRITERS_LOOPS if task.spec.autoregressive else int(confidence.caps(torch.tensor(task.spec.max_length)))
     check_range("--loops", loops, 1, MAX_LOOPS)
     affordable = math.ceil(_POSITIONS_TIMES_LOOPS / (task.spec.max_length * loops))
-    if examples is None and affordable < (setup.examples or TEST_EXAMPLES):
+    is_whole_file = setup.examples is None and task.listed(setup.split) is not None  # Its start may be its easy end.
+    if examples is None and not is_whole_file and affordable < (setup.examples or TEST_EXAMPLES):
         examples = affordable
     means, batches = Means(), list(setup.batches(examples))
     add = partial(means.add, setup.name)

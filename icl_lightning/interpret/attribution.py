@@ -54,12 +54,17 @@ def _where(chosen: Tensor, source: Tensor, heads: Tensor) -> Tensor:
     return source.where(chosen.to(heads.device).view(len(heads), *[1] * (heads.ndim - 3), -1, 1), heads)
 
 
-def _closeness(model: Any, outputs: Tensor, targets: Tensor) -> Tensor:
+def _closeness(model: nn.Module, outputs: Tensor, targets: Tensor) -> Tensor:
     """(example,): the probability of each class, or minus the squared error from each vector."""
     targets = targets.to(outputs.device)
     if targets.ndim == 1:
         return outputs.softmax(dim=-1).gather(1, targets[:, None])[:, 0]
-    return -(model.spec.point(outputs) - targets).square().mean(dim=-1)
+    return -(point_predictions(model, outputs) - targets).square().mean(dim=-1)
+
+
+def point_predictions(model: Any, outputs: Tensor) -> Tensor:
+    """Without any further outputs that the task's loss needs. A plain module has no spec, and so none of those."""
+    return model.spec.point(outputs) if hasattr(model, "spec") else outputs
 
 
 def _head_by_head(

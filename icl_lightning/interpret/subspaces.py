@@ -6,7 +6,6 @@ trained so that the output follows the other run in that one respect, on new pai
 
 from collections.abc import Callable, Iterable
 from itertools import chain
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +15,7 @@ from icl_lightning.core.contracts import Batch
 from icl_lightning.core.progress import progress
 from icl_lightning.errors import UsageError, check_range
 from icl_lightning.interpret.activations import capture, check_pair, patch, tokens_at
+from icl_lightning.interpret.attribution import point_predictions
 
 
 def swap_subspace(model: nn.Module, name: str, base: Batch, source: Batch, basis: Tensor, position: int = -1) -> Tensor:
@@ -41,7 +41,7 @@ def swap_subspace(model: nn.Module, name: str, base: Batch, source: Batch, basis
 
 @torch.enable_grad()
 def learn_subspace(
-    model: Any,
+    model: nn.Module,
     name: str,
     pairs: Iterable[tuple[Batch, Batch]],
     rank: int,
@@ -77,9 +77,8 @@ def learn_subspace(
         outputs = swap_subspace(model, name, base, source, torch.linalg.qr(free).Q, position)
         targets = source.targets[:, position].to(outputs.device)
         own_loss = F.cross_entropy if targets.ndim == 1 else F.mse_loss
-        (free.grad,) = torch.autograd.grad(
-            loss(outputs, source) if loss else own_loss(model.spec.point(outputs), targets), free
-        )
+        value = loss(outputs, source) if loss else own_loss(point_predictions(model, outputs), targets)
+        (free.grad,) = torch.autograd.grad(value, free)
         optimizer.step()
     return torch.linalg.qr(free.detach()).Q
 

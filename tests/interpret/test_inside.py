@@ -11,6 +11,7 @@ import icl_lightning as icl
 from icl_lightning import UsageError, capture, indirect_effects, learn_subspace, logit_attribution, patch, swap_subspace
 from icl_lightning.families.algebra import analyses
 from icl_lightning.families.algebra.facts import read_facts
+from icl_lightning.interpret import analyses as any_family
 
 SMALL = {"symbols": 6, "structures": ["C3", "C5"], "facts": 12}
 # Six channels each. The first five are a paired token's features.
@@ -201,10 +202,42 @@ def test_maps_of_long_inputs_are_those_of_the_fused_kernel():
     assert_close(found["output"], model(batch))
 
 
+def test_a_module_without_a_spec_can_have_a_subspace_learned():
+    class Second(nn.Module):
+        """It predicts the second feature, which so is the one direction that carries the answer."""
+
+        def __init__(self):
+            super().__init__()
+            self.state = icl.HookPoint()
+
+        def forward(self, batch):
+            return self.state(batch.inputs)[..., 1:2]
+
+    inputs = torch.randn(2, 64, 1, 3, generator=icl.generator(0))
+    base, source = (icl.Batch(part, part[..., 1:2], torch.ones(64, 1, dtype=torch.bool)) for part in inputs)
+    basis = learn_subspace(Second(), "0.state", [(base, source)] * 200, rank=1)
+    assert_close(basis.abs(), torch.tensor([[0.0], [1], [0]]), atol=0.02, rtol=0)
+
+
+def test_of_too_many_attention_maps_a_few_layers_are_drawn_from_the_first_to_the_last(monkeypatch):
+    monkeypatch.setattr(any_family, "MAX_MAPS", 10)
+    task = icl.FunctionTask(dims=1, points=2)
+    run = run_of(icl.Transformer(task.spec, layers=15, width=4, heads=1), task)
+    report = any_family.attention(run)
+    assert report.table().layer.unique().tolist() == [0, 2, 4, 6, 8, 10, 12, 14]
+    assert report.printed == ["These are 8 of 15 layers. Choose others with --layer."]
+    with pytest.raises(UsageError, match="number of maps must be between 1 and 10, but is 11"):
+        any_family.attention(run, layer=list(range(11)))
+
+
 def test_mistakes_are_named(wired):
     batch, lengths = pair("copy")[0], icl.ParityTask(length=5)
     for call, cause in [
         (lambda: capture(wired, batch, "1.head"), "'1.heads'"),
+        (
+            lambda: capture(wired, batch, "*.mlp"),
+            "are: input, queries, keys, values, heads, attention, state, output.$",
+        ),
         (lambda: patch(wired, batch, {"2.state": torch.zeros_like}), "no activation '2.state'"),
         (lambda: patch(wired, batch, {"0.state": torch.zeros(3)}), "must have shape"),
         (lambda: indirect_effects(wired, batch, batch.select(slice(2))), "one shape"),

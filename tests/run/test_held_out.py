@@ -69,6 +69,14 @@ def test_another_file_is_scored_whole_but_for_what_was_trained_on(first):
         first.evaluate({"data.path": save("c.npz", sorted(trained))})
 
 
+def test_the_analysis_of_loops_scores_a_file_whole_however_long_that_takes(monkeypatch):
+    looped = {"model": "LoopedTransformer", "model.width": 4, "model.heads": 1}
+    looped |= {"model.loops": icl_lightning.FixedLoops(2), "model.halting": icl_lightning.FixedHalting(2)}
+    run = fit(recipe(path=save("a.npz", range(100))), looped)
+    monkeypatch.setattr("icl_lightning.interpret.analyses._POSITIONS_TIMES_LOOPS", 12)
+    assert set(icl_lightning.analyze("loops", run, loops=2).table().examples) == {15}
+
+
 def test_the_command_says_how_many_were_scored_and_left_out(first, icl):
     printed = icl("eval", "first", "--data.held_out_share=1").out
     assert "20 examples" in printed and "80 were left out" in printed
