@@ -1,12 +1,11 @@
 """Teach a trained model longer inputs, with answers that it writes itself (after Lee et al., 2025).
 
     icl fit --recipe length/addition --out runs/adder
-    python examples/self_training.py runs/adder --longest 80 --test 100 --out adder.pt
+    python examples/self_training.py runs/adder --longest 64 --test 100 --out adder.pt
 
 Each step has true examples of the trained lengths, and a few longer queries. A copy of the model answers those, and
-says how many loops it took. Only its sure answers count, and the queries grow only while it is sure. The model thus
-sees longer inputs, but never their true answers or loop counts. This works on the run of any `LengthTask` whose model
-stops by itself.
+says how many loops it took. Only its sure answers count. The model thus sees longer inputs, but never their true
+answers or loop counts. This works on the run of any `LengthTask` whose model stops by itself.
 """
 
 from copy import deepcopy
@@ -18,8 +17,9 @@ import typer
 
 import icl_lightning as icl
 
-TRUE_EXAMPLES, OWN_EXAMPLES = 8, 2
-STEPS_PER_TEACHER = 10
+TRUE_EXAMPLES, OWN_EXAMPLES = 16, 4
+STEPS_PER_TEACHER = 40
+GROWING_SHARE = 0.6  # Of the steps. The others stay at the longest queries.
 SURE = 0.95  # A model that learns from its unsure answers soon gets every long query wrong.
 
 
@@ -39,22 +39,22 @@ def label(teacher: icl.Model, task: icl.LengthTask, queries: torch.Tensor) -> ic
 
 
 def self_train(model: icl.Model, task: icl.LengthTask, longest: int, steps: int, rate: float) -> None:
-    """Change the model in place. The longer queries grow from the trained length to `longest`."""
+    """Change the model in place. The longer queries grow from 1.5 times the trained length to `longest`."""
     icl.check_range("longest", longest, task.length + 1, task.longest)
     torch.manual_seed(task.seed)
     model.learning_rate = rate
     optimizer, scheduler = model.build_optimizer(steps)
-    length = task.length + 1
+    shortest = min(1.5 * task.length, longest)
     for step in range(steps):
         if step % STEPS_PER_TEACHER == 0:
             teacher = deepcopy(model)
+        grown = min(step / (GROWING_SHARE * steps), 1)
+        length = round(shortest + grown * (longest - shortest))
         rng = icl.generator(task.seed, 100, step)  # Numbers that neither training nor any test has drawn.
         own = label(teacher, task, task.draw(OWN_EXAMPLES, length, rng))
         for batch in (task.sample(TRUE_EXAMPLES, rng, task.difficulty), own):
             if len(batch.inputs):
                 model.train().training_loss(batch, step).backward()
-        if len(own.inputs) == OWN_EXAMPLES:
-            length = min(length + 1, longest)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         scheduler.step()
@@ -63,9 +63,9 @@ def self_train(model: icl.Model, task: icl.LengthTask, longest: int, steps: int,
 
 def main(
     run: Annotated[str, typer.Argument(help="A run's folder, or pretrained:length/addition.")],
-    longest: Annotated[int, typer.Option(help="The longest query that the model labels.")] = 80,
-    steps: int = 120,
-    rate: Annotated[float, typer.Option(help="The peak learning rate.")] = 0.001,
+    longest: Annotated[int, typer.Option(help="The longest query that the model labels.")] = 64,
+    steps: int = 160,
+    rate: Annotated[float, typer.Option(help="The peak learning rate.")] = 0.002,
     test: Annotated[int, typer.Option(help="The length to test at, before and after.")] = 100,
     examples: Annotated[int, typer.Option(help="Test examples.")] = 128,
     out: Annotated[Path | None, typer.Option(help="A new file for the weights, as a state_dict.")] = None,
