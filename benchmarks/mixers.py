@@ -1,6 +1,7 @@
 """Time Mamba2 and Gated DeltaNet beside the CPU path of `transformers`, forward and backward, in CPU time.
 
 python benchmarks/mixers.py [--width 64] [--heads 4] [--batch 4] [--tokens 64 256 1024 4096]
+python benchmarks/mixers.py --compile  # Also compile Mamba2's two layers, which takes minutes.
 python benchmarks/mixers.py --memory MIXER
 
 The two layers have equal sizes. The Mamba2 of `transformers` gets the fastest of three sizes of chunk.
@@ -46,6 +47,13 @@ def milliseconds(layers: list[Layer], hidden: Tensor, repeats: int) -> list[floa
     return [min(own) for own in times]
 
 
+def compare(name: str, layers: list[Layer], hidden: Tensor) -> None:
+    """Print our layer, which is the first, beside the fastest of the others."""
+    tokens = hidden.shape[1]
+    ours, *theirs = milliseconds(layers, hidden, repeats=max(5, 2048 // tokens))
+    print(f"| {name} | {tokens} | {ours:.1f} | {min(theirs):.1f} | {min(theirs) / ours:.1f} |", flush=True)
+
+
 def peak_memory(mixer: str, tokens: int = 32_768) -> None:
     spec = icl.Spec(inputs="vectors", input_size=4, output_size=1, loss="squared_error", max_length=tokens)
     model = icl.Transformer(spec, width=32, mixer=as_mixer(mixer), positions=icl.NoPositions())
@@ -60,6 +68,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--tokens", type=int, nargs="+", default=[64, 256, 1024, 4096])
     parser.add_argument("--memory", metavar="MIXER")
+    parser.add_argument("--compile", action="store_true")
     given = parser.parse_args()
     torch.set_num_threads(1)
     if given.memory:
@@ -71,8 +80,11 @@ def main() -> None:
             layers: list[Layer] = [partial(layer, allowed=Context(icl.CausalMask()))]
             layers += references(mixer, given.width, given.heads)
             hidden = torch.randn(given.batch, tokens, given.width, requires_grad=True)
-            ours, *theirs = milliseconds(layers, hidden, repeats=max(3, 2048 // tokens))
-            print(f"| {mixer} | {tokens} | {ours:.1f} | {min(theirs):.1f} | {min(theirs) / ours:.1f} |")
+            compare(mixer, layers, hidden)
+            if given.compile and mixer == "mamba2":
+                ours, theirs = (torch.compile(layer, dynamic=False) for layer in layers[:2])
+                compare("mamba2, ours compiled", [ours, *layers[1:]], hidden)
+                compare("mamba2, both compiled", [ours, theirs], hidden)
 
 
 if __name__ == "__main__":

@@ -168,16 +168,6 @@ def test_the_page_on_studies_trains_on_its_own_file(icl):
     assert shown.splitlines()[-1] in " ".join(icl("eval", "run", "--data.path=sums.npz").out.split())
 
 
-@pytest.mark.slow
-@pytest.mark.usefixtures("two_steps")
-@pytest.mark.parametrize("page", ["recipes", "runs", "models", "compare", "looking-inside", "computer"])
-def test_a_page_on_the_tool_shows_the_words_that_its_commands_print(icl, page):
-    words = re.compile(r"[A-Za-z_]{2,}").findall
-    assert sessions(f"docs/{page}.md")
-    for arguments, shown in sessions(f"docs/{page}.md"):
-        assert words(shown) and set(words(shown)) <= set(words(icl(*arguments).out)), arguments
-
-
 def test_the_page_on_the_api_prints_what_it_shows(capsys):
     exec(*blocks("docs/api.md", "python"), {})
     assert [capsys.readouterr().out] == blocks("docs/api.md", "text")
@@ -206,6 +196,7 @@ def test_the_page_on_puzzles_solves_what_is_typed(icl):
             assert "is a solution" in icl(*command[1:]).out
 
 
+TOOL_PAGES = ["recipes", "runs", "models", "compare", "looking-inside", "computer"]
 FAMILY_PAGES = [
     "function-classes",
     "length-generalization",
@@ -221,16 +212,13 @@ FAMILY_PAGES = [
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("two_steps")
-@pytest.mark.parametrize("page", FAMILY_PAGES)
-def test_a_familys_page_shows_the_words_that_its_commands_print(icl, page):
+@pytest.mark.parametrize("page", TOOL_PAGES + FAMILY_PAGES)
+def test_a_page_shows_the_words_that_its_commands_print(icl, page):
     """The numbers are left out, since they differ between processors."""
     words = re.compile(r"[A-Za-z_]{2,}").findall
-    sessions = blocks(f"docs/{page}.md", "console")
-    assert sessions
-    for session in sessions:
-        command, _, shown = session.partition("\n")
-        printed = icl(*shlex.split(command.removeprefix("$ icl"))).out
-        assert words(shown) and set(words(shown)) <= set(words(printed)), command
+    assert sessions(f"docs/{page}.md")
+    for arguments, shown in sessions(f"docs/{page}.md"):
+        assert words(shown) and set(words(shown)) <= set(words(icl(*arguments).out)), arguments
 
 
 def test_the_page_on_reasoning_writes_what_it_shows():

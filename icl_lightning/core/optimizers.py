@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from icl_lightning.config.describe import Recorded
-from icl_lightning.config.merge import Config
 from icl_lightning.core.hardware import gathered, shard_like
 from icl_lightning.errors import UsageError, check_choice, check_range
 
@@ -131,7 +130,7 @@ class MuonAdamW(torch.optim.AdamW):
         return loss
 
     @torch.no_grad()
-    def _muon_step(self, matrices: list[Any], group: Config) -> None:
+    def _muon_step(self, matrices: list[Any], group: dict[str, Any]) -> None:
         """Update matrices of one shape together, and take their gradients so that AdamW passes them over."""
         gradients = [matrix.grad for matrix in matrices]
         for matrix in matrices:
@@ -199,10 +198,10 @@ class Scheduler(LRScheduler):
         # Early steps have the warm-up's rates, and later ones no higher rates than earlier ones.
         return [min(self.rate(peak, self.last_epoch - start) for start in (0, self.warms_from)) for peak in peaks]
 
-    def state_dict(self) -> Config:
+    def state_dict(self) -> dict[str, Any]:
         return {"last_epoch": self.last_epoch, "warms_from": self.warms_from}
 
-    def load_state_dict(self, state_dict: Config) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.last_epoch, self.warms_from = state_dict["last_epoch"], state_dict.get("warms_from", 0)
         groups = self.optimizer.param_groups
         stored_rate = groups[0]["lr"]

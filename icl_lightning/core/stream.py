@@ -7,7 +7,6 @@ import torch
 from lightning import Trainer
 from lightning.pytorch import callbacks
 
-from icl_lightning.config.merge import Config
 from icl_lightning.core.carried import filled
 from icl_lightning.core.contracts import Batch
 from icl_lightning.errors import UsageError
@@ -131,10 +130,10 @@ class TrainingStream:
                 yield _part(batch, index, self.trainer.world_size * self.accumulated)
 
     # These two tell Lightning that the stream resumes. Its only state is the trainer's step.
-    def state_dict(self) -> Config:
+    def state_dict(self) -> dict[str, Any]:
         return {}
 
-    def load_state_dict(self, state: Config) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
 
 

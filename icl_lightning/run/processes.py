@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import cycle, islice
-from multiprocessing.connection import Pipe, wait
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -60,13 +60,13 @@ def run_jobs(jobs: Iterable[Job], slots: Sequence[Slot]) -> Iterator[tuple[Job, 
         stack.callback(_stop, workers)
         while not signals:
             idle = [worker for worker in workers if not worker.job]
-            busy: Any = {worker.connection: worker for worker in workers if worker.job}
+            busy = {worker.connection: worker for worker in workers if worker.job}
             if idle and (job := next(waiting, None)):
                 idle[0].start(job)
             elif not busy:
                 break
             elif ended := wait(busy, timeout=0.1):
-                yield busy[ended[0]].finish()
+                yield busy[cast(Connection, ended[0])].finish()
     if signals:
         raise RunFailed(f"Stopped by {signal.Signals(signals[0]).name}.", 128 + signals[0])
 
@@ -74,8 +74,8 @@ def run_jobs(jobs: Iterable[Job], slots: Sequence[Slot]) -> Iterator[tuple[Job, 
 class _Worker:
     """A slot's process, as `worker.py` runs it. It starts with its first job, and again if it has died."""
 
-    process: Any = None
-    job: Any = None
+    process: subprocess.Popen[bytes] | None = None
+    job: Job | None = None
 
     def __init__(self, slot: Slot) -> None:
         # A safe path keeps the current folder off sys.path, unless it is on this program's.
@@ -96,6 +96,7 @@ class _Worker:
             self.connection.send((arguments + format_flags(job.overrides), job.log))
 
     def finish(self) -> tuple[Job, int]:
+        assert self.job and self.process
         job, self.job = self.job, None
         try:
             return job, self.connection.recv()
@@ -107,6 +108,7 @@ def _stop(workers: list[_Worker]) -> None:
     """Signal each busy worker until its job has ended, since the first signal may come before the job's fork."""
     while busy := [worker for worker in workers if worker.job and not worker.connection.poll()]:
         for worker in busy:
+            assert worker.process
             worker.process.terminate()
         for worker in busy:
             worker.connection.poll(10)
