@@ -23,7 +23,7 @@ from icl_lightning.core.sampling import with_queries
 from icl_lightning.core.setup import Setup
 from icl_lightning.core.task import TEST_EXAMPLES
 from icl_lightning.errors import UsageError, check_range, suggest
-from icl_lightning.interpret.activations import capture
+from icl_lightning.interpret.activations import capture, visit
 from icl_lightning.interpret.tracing import MAX_LOOPS, states_by_loop, trace_query
 from icl_lightning.nn.loop.halting import ConfidenceHalting
 from icl_lightning.nn.loop.model import LoopedModel
@@ -57,14 +57,12 @@ def attention(run: icl.Run, *, example: int = 0, layer: list[int] | None = None,
     batches = list(setup.batches(128, at))
     check_range("--example", example, 0, sum(len(batch.inputs) for batch in batches) - 1)
     batch = _joined(batches).select(slice(example, example + 1))
-    found = capture(setup.model, batch, [f"{each}.pattern" for each in layer or []] or "*.pattern")
+    names, notes = [f"{number}.pattern" for number in layer or []], _scope(setup, at)
+    if not names and sum((heads := _heads_by_pattern(setup.model, batch)).values()) > MAX_MAPS:
+        names = [list(heads)[index] for index in np.linspace(0, len(heads) - 1, _SPREAD_LAYERS, dtype=int)]
+        notes.append(f"These are {len(set(names))} of {len(heads)} layers. Choose others with --layer.")
+    found = capture(setup.model, batch, names or "*.pattern")
     patterns = {name.removesuffix(".pattern"): pattern[0].float().numpy(force=True) for name, pattern in found.items()}
-    notes = _scope(setup, at)
-    if not layer and sum(map(len, patterns.values())) > MAX_MAPS:
-        names = list(patterns)
-        spread = np.linspace(0, len(names) - 1, _SPREAD_LAYERS, dtype=int)
-        patterns = {names[index]: patterns[names[index]] for index in spread}
-        notes.append(f"These are {len(patterns)} of {len(names)} layers. Choose others with --layer.")
     check_range("The number of maps", sum(map(len, patterns.values())), 1, MAX_MAPS)
     rows = [
         Row("last token", f"head {name}.{head}", "weight", key, weight).at(layer=name, head=head)
@@ -74,6 +72,20 @@ def attention(run: icl.Run, *, example: int = 0, layer: list[int] | None = None,
     ]
     figures = {"attention": _draw_patterns(patterns)}
     return Report(Rows(rows, Count(1)), axis="key token", figures=figures, printed=notes)
+
+
+@torch.no_grad()
+def _heads_by_pattern(model: Model, batch: Batch) -> dict[str, int]:
+    """How many maps each `L.pattern` holds. It keeps none, since those of many loops take gigabytes."""
+    heads = {}
+
+    def count(name: str, activation: Tensor) -> Tensor:
+        if name.endswith(".pattern"):
+            heads[name] = activation.shape[1]
+        return activation
+
+    visit(model, batch, count, patterns=True)
+    return heads
 
 
 def _draw_patterns(patterns: Mapping[str, np.ndarray]) -> Figure:

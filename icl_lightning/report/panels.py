@@ -194,7 +194,9 @@ def draw_maps(panels: Sequence[Any], grids: Sequence[pd.DataFrame], label: str, 
             is_dark = np.dot(image.to_rgba(shades[row, column]), [0.3, 0.6, 0.1, 0]) < 0.5
             text = "" if math.isnan(value) else f"{value:.2g}"
             panel.text(column, row, text, ha="center", va="center", size=7, c="white" if is_dark else "black")
-    panel.figure.colorbar(image, ax=panels, label=words(label), pad=0.02).ax.tick_params(labelsize=8)
+    bar = panel.figure.colorbar(image, ax=panels, label=words(label), pad=0.02)
+    bar.ax.tick_params(labelsize=8)
+    bar.solids.set(rasterized=False, edgecolor="face")  # In a PDF, each raster would hold a bitmap of the whole figure.
 
 
 def _naming(names: pd.Index) -> FuncFormatter:
