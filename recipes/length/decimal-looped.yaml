@@ -1,15 +1,26 @@
-extends: length/addition
+extends: length/bases/looped
 description: Told no significance, one looped block learns to add decimal numbers of 8 digits
 cost: 3 minutes on one core
 
 data:
-  base: 10
-  length: 8
-  curriculum: {every: 500}  # The sums of 100 pairs of digits take far longer to learn than those of 4.
+  class_path: icl_lightning.AdditionTask
+  init_args:
+    base: 10
+    length: 8
+    batch_size: 32
+    lengths_per_batch: 4
+    validation_examples: 64
+    curriculum:
+      class_path: icl_lightning.RampCurriculum
+      init_args: {start: {length: 2}, increment: {length: 1}, every: 500}
 
-model: {width: 96}
+model:
+  width: 96
+  gated_mlp: true
+  injection: false
+  mixer: {class_path: icl_lightning.SoftmaxAttention, init_args: {jitter: 2.5}}
 
-trainer: {max_steps: 5000}
+trainer: {max_steps: 5000, precision: null}
 
 evaluate:
   standard: {examples: 512, data: {test_lengths: [8, 12, 16, 24]}}

@@ -66,7 +66,8 @@ def coverage(run: icl.Run, *, facts: int = 200, mix: float = 0.5, examples: int 
         binned.add(evaluation, predictor, "share_solved", solved, min(facts, k - (k - 1) % width + width // 2))
 
     for index, distribution in enumerate(("standard", "holdout")):
-        for k in range(facts, 0, -1):  # A model that cannot take the longest fails at once.
+        # A model that cannot take the longest fails at once.
+        for k in icl.progress(range(facts, 0, -1), f"Numbers of facts, {distribution}"):
             rng = icl.generator(task.eval_seed, _COVERAGE_KEY, index, k)
             drawn, worlds = algebra.draw(examples, rng, {**algebra.difficulty, "facts": k}, distribution)
             for evaluation in ("any_commute", "standard") if distribution == "standard" else ("holdout",):
@@ -119,7 +120,8 @@ def copying(run: icl.Run, *, examples: int = 200) -> icl.Report:
     task, model, *_ = run.setup()
     means = icl.Means()
     for name in ("copy", "commute"):
-        scores = [icl.indirect_effects(model, *pair) for pair in _pairs(task, name, "validation", examples)]
+        pairs = icl.progress(_pairs(task, name, "validation", examples), "Scoring heads")
+        scores = [icl.indirect_effects(model, *pair) for pair in pairs]
         best = _add_head_scores(means, name, "head_effect", scores)
         _test_best_heads(model, task, name, name, best, examples, means)
     rows = icl.Rows(means.rows(), icl.Count(examples))
@@ -150,7 +152,7 @@ def _test_best_heads(
     ranks = torch.cat(list(scores.values())).argsort(descending=True).argsort().cpu()
     layers = {name: len(values) for name, values in scores.items()}
     most, rng = min(_MAX_HEADS, len(ranks) // 2), icl.generator(task.eval_seed, _CONTROL_KEY)
-    for clean, corrupt in _pairs(task, distribution, "test", examples):
+    for clean, corrupt in icl.progress(_pairs(task, distribution, "test", examples), "Exchanging heads"):
         answers = clean.targets[:, -1]
         from_clean, from_corrupt = (icl.capture(model, each, ["*.heads", "output"]) for each in (clean, corrupt))
         before = _probability(from_corrupt["output"][:, -1], answers)

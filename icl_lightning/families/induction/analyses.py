@@ -4,6 +4,7 @@ tokens    a  b  c  a        With a previous-token head, `b` attends to the first
                             With an induction head, the last `a` attends to that mark, and copies `b`.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import compress
@@ -28,6 +29,7 @@ from icl_lightning import (
     figures,
     generator,
     patch,
+    progress,
 )
 from icl_lightning.families.induction.bursty import BurstyTask
 from icl_lightning.families.induction.common import follows_match
@@ -35,6 +37,7 @@ from icl_lightning.families.induction.common import follows_match
 _ROLES = ("previous_token", "induction")
 _CONTROL_KEY = 4  # For the generator, past the keys of the splits and of the classes' means.
 _MAX_WEIGHTS = 2**20  # In one head's attention maps at a time.
+_USUAL_WEIGHTS = 2**27  # In all of them, unless the user asks for more examples.
 
 
 @torch.no_grad()
@@ -44,11 +47,12 @@ def induction(run: Run, *, evaluation: str | None = None, examples: int | None =
     Args:
         evaluation: The recipe's evaluation whose sequences are used. By default, the standard one.
         examples: Validation sequences to score the heads on, and test sequences to ablate them on. By default 512, or
-            the evaluation's if it has fewer.
+            the evaluation's if it has fewer. Rows of over 512 positions get fewer still.
     """
     setup = run.setup(evaluation)
     task, model, *_ = setup
-    examples = min(512, setup.examples or 512) if examples is None else examples
+    if examples is None:
+        examples = min(512, setup.examples or 512, math.ceil(_USUAL_WEIGHTS / task.spec.max_length**2))
     if task.spec.inputs != "tokens" and not isinstance(task, BurstyTask):
         raise UsageError(f"This analysis needs tokens or a BurstyTask, but {type(task).__name__} has vectors.")
     scores, mean_outputs = _score_heads(model, task, examples)
@@ -83,7 +87,7 @@ def _score_heads(model: nn.Module, task: Task, examples: int) -> tuple[list[Row]
     for whole in task.held_out("validation", examples):
         count, length = whole.scored.shape
         scored += count
-        for part in torch.arange(count).split(max(1, _MAX_WEIGHTS // length**2)):
+        for part in progress(torch.arange(count).split(max(1, _MAX_WEIGHTS // length**2)), "Scoring heads"):
             batch = whole.select(part)
             found = {name: each.float().cpu() for name, each in capture(model, batch, ["*.pattern", "*.heads"]).items()}
             layers = [name.removesuffix(".pattern") for name in found if name.endswith(".pattern")]
@@ -154,7 +158,7 @@ def _ablate(
         for metric, score in task.score(patch(model, batch, changes).cpu(), batch).items():
             means.add(evaluation, predictor, metric, score.values, count, score.proportion)
 
-    for batch in batches:
+    for batch in progress(batches, "Ablating"):
         add("intact", "model", batch, {})
         for role, heads in best.items():
             for predictor, chosen in beside_random_heads(heads, taken, layers, len(batch.inputs), rng).items():

@@ -113,3 +113,10 @@ def test_the_recall_recipe_forms_a_circuit():
         accuracy = {row.predictor: row.value for row in rows if row.evaluation == role}
         assert max(row.value for row in rows if row.metric == role) > 0.9
         assert accuracy["best heads"] < 0.5 and accuracy["other heads"] > 0.9
+
+
+def test_long_rows_get_fewer_examples_unless_more_are_asked_for(monkeypatch):
+    monkeypatch.setattr("icl_lightning.families.induction.analyses._USUAL_WEIGHTS", 10 * 8**2)
+    task = icl.MarkovTask(length=8)
+    model = icl.Transformer(task.spec, layers=1, width=8, heads=2)
+    assert [set(circuit(model, task, asked).table().examples) for asked in (None, 20)] == [{10}, {20}]
