@@ -60,8 +60,7 @@ def command(*arguments: str) -> Draw:
 
 
 def lengths(out: Path) -> None:
-    seeds = {"parity": range(13, 16), "copy": range(10, 13), "addition": range(30, 33)}
-    runs = [(task, trained(f"length/{task}", seed)) for task, each in seeds.items() for seed in each]
+    runs = [(task, trained(f"length/{task}", seed)) for task in ("parity", "copy", "addition") for seed in (40, 41, 42)]
     icl.plot(*(run for _, run in runs), labels=[task for task, _ in runs], out=out)
 
 
@@ -72,7 +71,7 @@ def curriculum(out: Path) -> None:
 
 
 def card(out: Path) -> None:
-    mixers = ["softmax", "mamba2", "deltanet", "gated-deltanet", "gated-deltaproduct", "delta"]
+    mixers = ["softmax", "mamba2", "deltanet", "gated-deltanet", "deltaproduct", "gated-deltaproduct", "delta"]
     shutil.copytree(icl.compare(mixers, {"seed": 10}, seeds=3, out=RUNS / "card").path / "figures", out)
 
 
