@@ -6,11 +6,18 @@ from difflib import get_close_matches
 from math import inf
 from pathlib import Path
 from sysconfig import get_path
+from textwrap import shorten
 from traceback import extract_tb
+from typing import TypeVar
+
+Number = TypeVar("Number", bound=float | None)
+Word = TypeVar("Word", bound=str | None)
 
 
 class UsageError(ValueError):
-    """A mistake in what the user gave. The command line exits with status 2."""
+    """A mistake in what the user gave. The command line exits with `status`."""
+
+    status = 2
 
 
 class Leak(UsageError):
@@ -34,12 +41,14 @@ class Diverged(AllRanksFailed):
 
 
 @contextmanager
-def blaming(place: str) -> Iterator[None]:
-    """Say where a mistake is."""
+def blaming(place: str, *foreign: type[Exception]) -> Iterator[None]:
+    """Say where a mistake is. Errors of the `foreign` kinds, as a library raises them, count as mistakes too."""
     try:
         yield
     except UsageError as error:
         raise type(error)(f"{place}: {error}") from None
+    except foreign as error:
+        raise UsageError(f"{place}: {root_cause(error)}") from error
 
 
 def root_cause(error: BaseException) -> str:
@@ -63,22 +72,24 @@ def is_users_file(path: Path) -> bool:
     return path.exists() and not is_library and not is_ours_or_pythons
 
 
-def check_range(name: str, value: float, low: float, high: float = inf) -> None:
-    """Refuse a value outside `low .. high`, NaN and infinity included."""
-    if not low <= value <= high or value == inf:
+def check_range(name: str, value: Number, low: float, high: float = inf) -> Number:
+    """The value, unless it is outside `low .. high`, NaN or infinite. None stands for a setting that is left out."""
+    if value is not None and (not low <= value <= high or value == inf):
         allowed = f"at least {low}" if high == inf else f"between {low} and {high}"
         raise UsageError(f"{name} must be {allowed}, but is {value}.")
+    return value
 
 
-def check_choice(name: str, value: str, choices: Collection[str]) -> None:
-    """Refuse a word that is none of the choices."""
+def check_choice(name: str, value: Word, choices: Collection[str | None]) -> Word:
+    """The word, unless it is none of the choices. If a setting may be left out, None is among them."""
     if value not in choices:
-        raise UsageError(f"Unknown {name} '{value}'. {suggest(value, choices)}")
+        raise UsageError(f"Unknown {name} '{value}'. {suggest(str(value), filter(None, choices))}")
+    return value
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the nearest choice, or all of them if none is near."""
+    """A sentence that names the nearest choice or, if none is near, lists as many as can be read."""
     by_lower_case = {choice.lower(): choice for choice in sorted(choices)}
     if near := get_close_matches(word.lower(), by_lower_case, n=1):
         return f"Did you mean '{by_lower_case[near[0]]}'?"
-    return f"Choose from: {', '.join(by_lower_case.values()) or 'nothing'}."
+    return f"Choose from: {shorten(', '.join(by_lower_case.values()), 400) or 'nothing'}."

@@ -14,9 +14,10 @@ from typing import Any
 import icl_lightning
 from icl_lightning.config.describe import class_path
 from icl_lightning.config.hints import Kinds
-from icl_lightning.errors import UsageError, is_users_file, root_cause, suggest
+from icl_lightning.config.merge import as_list
+from icl_lightning.errors import UsageError, blaming, is_users_file, suggest
 
-Allow = Sequence[str | type] | str | type
+Allow = Sequence[str | type] | str | type | None
 """Modules that a recipe may import, by name, classes that it may use, and models that it may load, as `hf:NAME`."""
 
 _LIGHTNING = [
@@ -36,18 +37,18 @@ class Imports:
     """The user's modules and classes that a recipe may name. Making one imports the modules.
 
     An installed module wins over a file in `folders`, and no folder joins `sys.path`, so that a stranger's file
-    cannot pose as another. `classes` are allowed beside those in `allow`.
+    cannot pose as another.
     """
 
-    def __init__(self, allow: Allow = (), folders: Sequence[Path] = (), classes: Iterable[type] = ()) -> None:
-        entries = [*classes, *([allow] if isinstance(allow, str | type) else allow)]
+    def __init__(self, allow: Allow = (), folders: Sequence[Path] = ()) -> None:
+        entries = as_list(allow)
         self.names = [str(entry) for entry in entries if not isinstance(entry, type)]
         self.classes = {class_path(entry): entry for entry in entries if isinstance(entry, type)}
         self.files: dict[str, Path] = {}
         self.modules: dict[str, ModuleType] = {}
         self.packages = list(filterfalse(adapter_of, self.names))
         for name in self.packages:
-            if not _is_import_path(name):
+            if not is_import_path(name):
                 raise UsageError(f"--allow takes a module's name, such as my_task, but got '{name}'.")
             top = name.partition(".")[0]
             is_installed = top not in _loaded_from_files and (top in sys.modules or find_spec(top))
@@ -56,13 +57,11 @@ class Imports:
                 raise UsageError(
                     f"The module '{name}' is not installed, and there is no {name}.py here or by the recipe."
                 )
-            try:
+            with blaming(f"Importing '{name}' failed", Exception):
                 if is_installed:
                     import_module(name)
                 else:
                     self._import_file(name, files[0].resolve())
-            except Exception as error:
-                raise UsageError(f"Importing '{name}' failed: {root_cause(error)}") from error
 
     def _import_file(self, name: str, file: Path) -> None:
         spec: Any = spec_from_file_location(name, file)
@@ -86,7 +85,7 @@ class Imports:
 
         if _is_within(module, ["icl_lightning"]) and isinstance(ours, type):
             return ours
-        if module in ("", "icl_lightning") or not _is_import_path(path):
+        if module in ("", "icl_lightning") or not is_import_path(path):
             return self._by_name(path.removeprefix("icl_lightning."), bases, allowed, key)
         if _is_within(module, allowed):
             try:
@@ -127,7 +126,7 @@ class Imports:
                 return self.find(class_path(cls), bases, key)
         our_classes = [public for public in dir(icl_lightning) if public[0].isupper()]
         advice = suggest(name, our_classes + [cls.__name__ for cls in fitting])
-        if not advice.startswith("Did you mean"):  # There are too many to list.
+        if not advice.startswith("Did you mean"):  # Most of the classes are of another kind.
             advice = "Name a class of icl_lightning, or your own as module.Class."
         raise UsageError(f"{key}: there is no class '{name}'. {advice}")
 
@@ -185,7 +184,7 @@ def _roots(name: str, loaded: Mapping[str, Path]) -> list[Path]:
     return list(map(Path, spec.submodule_search_locations or [spec.origin] * spec.has_location))
 
 
-def _is_import_path(text: str) -> bool:
+def is_import_path(text: str) -> bool:
     return all(map(str.isidentifier, text.split(".")))
 
 

@@ -26,15 +26,7 @@ from icl_lightning.config.hints import (
 )
 from icl_lightning.config.merge import LIVE, Config
 from icl_lightning.config.signatures import parameters_of, without_defaults
-from icl_lightning.errors import UsageError, root_cause, suggest
-
-
-class SettingError(UsageError):
-    """A mistake in a recipe or a checkpoint. `keys` are the dotted keys that it may be in."""
-
-    def __init__(self, message: str, *keys: str) -> None:
-        super().__init__(message)
-        self.keys = keys
+from icl_lightning.errors import UsageError, blaming, suggest
 
 
 @dataclass(frozen=True)
@@ -63,10 +55,9 @@ class Instantiator:
         if kinds == (object,) and not self.builds:
             return node
         if is_unrecorded(node):
-            raise SettingError(
+            raise UsageError(
                 f"{key} was {node}, which has no plain form. "
                 "Give it again from Python: in `overrides`, or as a keyword of `load_from_checkpoint`.",
-                key,
             )
         if bases:
             node = _class_or_text(node, options, kinds)
@@ -77,7 +68,7 @@ class Instantiator:
 
         if (live := self.objects.get(str(node.get(LIVE)))) is not None:
             if bases and not isinstance(live, kinds):
-                raise SettingError(f"{key} takes a kind of {bases[0].__name__}, not {node['class_path']}.", key)
+                raise UsageError(f"{key} takes a kind of {bases[0].__name__}, not {node['class_path']}.")
             return live if self.builds else node
         if "class_path" in node and (object in kinds or Callable in kinds):
             bases += (object,)
@@ -96,9 +87,9 @@ class Instantiator:
         }
         for name in given:
             if name not in known:
-                raise SettingError(f"Unknown key '{prefix}{name}'. {suggest(name, known)}", prefix + name)
+                raise UsageError(f"Unknown key '{prefix}{name}'. {suggest(name, known)}")
         if missing := [name for name in known if known[name].default is inspect.Parameter.empty and name not in given]:
-            raise SettingError(f"{key or 'The recipe'} needs a value for: {', '.join(missing)}.", key)
+            raise UsageError(f"{key or 'The recipe'} needs a value for: {', '.join(missing)}.")
 
         found = {}
         for name, parameter in known.items():
@@ -120,7 +111,7 @@ class Instantiator:
         if not has_fixed_length:
             hints = [Union[(*hints,)] if hints else Any] * len(node)
         if len(node) != len(hints):
-            raise SettingError(f"{key} must be a list of {len(hints)} values, but is {str(node)[:80]}.", key)
+            raise UsageError(f"{key} must be a list of {len(hints)} values, but is {str(node)[:80]}.")
         items = [self.convert(item, hint, key) for item, hint in zip(node, hints, strict=True)]
         container = kind if kind in (tuple, set, frozenset) else type(node)
         return container(items) if self.builds else items
@@ -159,7 +150,7 @@ class Instantiator:
         declared, free = short.pop("init_args", None) or {}, short.pop("dict_kwargs", None) or {}
         cls, inherited = self._class(path, bases, key, default)
         if not (isinstance(declared, dict) and isinstance(free, dict)):
-            raise SettingError(f"{key}: init_args and dict_kwargs must be keys and values.", key)
+            raise UsageError(f"{key}: init_args and dict_kwargs must be keys and values.")
 
         given = describe(inherited) | short | declared | free
         unchecked = {
@@ -183,11 +174,11 @@ class Instantiator:
         if path is None:
             is_library_base = cls is bases[0] and cls.__module__.startswith(("torch.", "lightning."))
             if inspect.isabstract(cls) or is_library_base:
-                raise SettingError(f"{key} needs a class_path: the name of a subclass of {cls.__name__}.", key)
+                raise UsageError(f"{key} needs a class_path: the name of a subclass of {cls.__name__}.")
         elif path != class_path(cls) or path in self.objects:
             named = self.find(self.convert(path, str, key), bases, key)
             if not (isinstance(named, type) and issubclass(named, bases)):
-                raise SettingError(f"{key} must name a subclass of {bases[0].__name__}, and {path} is not one.", key)
+                raise UsageError(f"{key} must name a subclass of {bases[0].__name__}, and {path} is not one.")
             if named is not cls:
                 return named, {}
         return cls, inherited
@@ -211,20 +202,16 @@ def _class_or_text(node: Any, options: Options, kinds: Kinds) -> Any:
 def _construct(cls: type, arguments: Config, key: str) -> Any:
     if cls.__module__.startswith("torch."):
         arguments = without_defaults(cls, arguments)
-    try:
+    with blaming(key, Exception):
         made = cls(**arguments)
-    except Exception as error:
-        cause = root_cause(error)
-        mentioned = [f"{key}.{name}" for word in cause.split() if (name := word.strip(",.:'")) in arguments]
-        raise SettingError(f"{key}: {cause}", *(mentioned or [key])) from error
     if isinstance(made, nn.Module):  # So that a checkpoint can describe it, as it does a `Recorded` object.
         vars(made)["_constructor_call"] = cls, (), arguments
     return made
 
 
-def _mismatch(node: Any, options: Options, key: str) -> SettingError:
+def _mismatch(node: Any, options: Options, key: str) -> UsageError:
     words = dict.fromkeys(in_words(option) for option in options if option is not NoneType)
-    return SettingError(f"{key} must be {' or '.join(words)}, but is {str(node)[:80]}.", key)
+    return UsageError(f"{key} must be {' or '.join(words)}, but is {str(node)[:80]}.")
 
 
 @cache

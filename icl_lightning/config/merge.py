@@ -1,6 +1,6 @@
 """Laying one set of settings over another. Both are plain data, in a recipe's form."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -70,9 +70,14 @@ def _is_class(node: Config) -> bool:
 
 def _items(value: Any) -> list[Any]:
     """What `key+` appends, or appends to. A switch, such as `logger: true`, holds nothing."""
-    if isinstance(value, bool | None):
-        return []
-    return value if isinstance(value, list) else [value]
+    return [] if isinstance(value, bool) else as_list(value)
+
+
+def as_list(given: Any) -> list[Any]:
+    """A setting that takes one thing, several, or none."""
+    if isinstance(given, Iterable) and not isinstance(given, str | dict):
+        return list(given)
+    return [] if given is None else [given]
 
 
 def _same_class(first: object, second: object) -> bool:

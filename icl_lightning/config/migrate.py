@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import icl_lightning
-from icl_lightning.config.merge import Config, arguments_of, merge
+from icl_lightning.config.merge import Config, arguments_of, as_list, merge
 from icl_lightning.errors import UsageError
 
 FORMAT = 3
@@ -138,7 +138,7 @@ def _halting_1_to_2(model: Config) -> None:
 
 def _mixers_1_to_2(model: Config) -> None:
     given = model.get("mixer", "softmax")
-    mixers = given if isinstance(given, list) else [given]
+    mixers = as_list(given)
     kinds = [_MIXERS.get(name, name) for name in map(_class_name, mixers)]
     if "delta" in kinds and _class_name(model.get("mask", "CausalMask")) not in _MASKS_OF_A_STATE:
         # The delta rule masked its last product, but not its state.

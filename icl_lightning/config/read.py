@@ -5,6 +5,7 @@ Nothing here imports torch or a user's code.
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from icl_lightning.config.merge import LIVE, Config, flatten, merge, short_key
+from icl_lightning.config.merge import LIVE, Config, as_list, flatten, merge, short_key
 from icl_lightning.config.migrate import FORMER, lay_recipe, written_format
 from icl_lightning.config.yaml_text import parse_yaml, read_mapping
 from icl_lightning.errors import UsageError, suggest
@@ -61,12 +62,16 @@ class RecipeSource:
 
     @contextmanager
     def naming_origins(self) -> Iterator[None]:
-        """Add the file that a key was inherited from to an error that carries that key, or starts with it."""
+        """Add the file that a key was inherited from to an error about it.
+
+        Such an error starts with the key, or with its owner's key and then mentions its name.
+        """
         try:
             yield
         except UsageError as error:
             origins = {key: file for file, given in self.layers for key in given}
-            for key in getattr(error, "keys", [str(error).partition(end)[0] for end in (": ", " ")]):
+            subject, *words = re.split(r"[.:,']* |'", str(error).removeprefix("Unknown key '"))
+            for key in [*(f"{subject}.{word}" for word in words), subject]:
                 found = {file for setting, file in origins.items() if f"{setting}.".startswith(f"{key}.")}
                 if len(found) == 1 and found.isdisjoint({"", self.layers[-1][0]}):
                     error.args = (f"{error} ({key} is inherited from {found.pop()}.)",)
@@ -164,9 +169,8 @@ def read_recipe(recipe: str | Path | Config) -> RecipeSource:
             lay(name, read_mapping(path), lineage)
 
     def lay(name: str, layer: Config, lineage: list[Path]) -> None:
-        subject, extends = name or "The recipe", layer.pop("extends", None)
-        parents = [extends] if isinstance(extends, str) else [] if extends is None else extends
-        if not (isinstance(parents, list) and all(isinstance(parent, str) for parent in parents)):
+        subject, parents = name or "The recipe", as_list(layer.pop("extends", None))
+        if not all(isinstance(parent, str) for parent in parents):
             raise UsageError(f"{subject}: extends must be a recipe's name or path, or a list of them.")
         version = written_format(layer, parents, shipped, is_shipped=name in shipped)
         for parent in parents:
@@ -177,8 +181,7 @@ def read_recipe(recipe: str | Path | Config) -> RecipeSource:
 
     if isinstance(recipe, dict):
         lay("", dict(recipe), [])
-        extends = recipe.get("extends") or "run"
-        name = extends[0] if isinstance(extends, list) else extends
+        name = as_list(recipe.get("extends") or "run")[0]
     else:
         name = os.fspath(recipe)
         read(name, [])

@@ -3,11 +3,11 @@
 from typing import TypeAlias
 
 import torch
-import torch.distributed as dist
 from lightning import Trainer
 from torch import Tensor
 
 from icl_lightning.core.contracts import Batch
+from icl_lightning.core.hardware import from_all_ranks
 
 Carried: TypeAlias = dict[str, Tensor]
 """Tensors without gradient, by name. Each has the batch's examples as its first axis.
@@ -47,9 +47,7 @@ class CarriedParts:
         if not self.parts:
             return self.stored
         own = [{name: values.cpu() for name, values in part.items()} for part in self.parts.values()]
-        by_rank = [own] * trainer.world_size
-        if trainer.world_size > 1:
-            dist.all_gather_object(by_rank, own)
+        by_rank = from_all_ranks(own, trainer)
         joined = {name: torch.cat([part[name] for parts in by_rank for part in parts]) for name in own[0]}
         order = joined.pop("slot").argsort()
         return {name: values[order] for name, values in joined.items()}

@@ -8,17 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import nn
 
 from icl_lightning.config.allow import Allow, Imports
 from icl_lightning.config.build import Instantiator
 from icl_lightning.config.describe import Recorded, class_path, describe, has_plain_form, is_unrecorded
-from icl_lightning.config.merge import Config, flatten, walk
+from icl_lightning.config.merge import Config, as_list, flatten, walk
 from icl_lightning.config.migrate import FORMAT, migrate_checkpoint
 from icl_lightning.config.signatures import SCALARS
-from icl_lightning.errors import UsageError, blaming
+from icl_lightning.errors import UsageError
 
 Checkpoint = Config
 
@@ -54,7 +53,7 @@ def as_checkpoint(model: Any) -> Checkpoint:
 
 def load_weights(model: Any, checkpoint: Checkpoint, trains: bool = False) -> None:
     """Load every weight, or name the first that does not fit. A model that `trains` may have a new halting rule."""
-    stored, needed = _weights_for(model, checkpoint, trains), model.state_dict()
+    stored, needed = weights_for(model, checkpoint, trains), model.state_dict()
     for name in needed | stored:
         has, needs = (tuple(side[name].shape) if name in side else "absent" for side in (stored, needed))
         if has != needs:
@@ -71,7 +70,7 @@ def recall_training(model: Any, checkpoint: Checkpoint) -> None:
         model.remember(checkpoint["trained_on"])
 
 
-def _weights_for(model: nn.Module, checkpoint: Checkpoint, trains: bool) -> Checkpoint:
+def weights_for(model: nn.Module, checkpoint: Checkpoint, trains: bool) -> Checkpoint:
     """The checkpoint's weights. Those of a halting rule serve only that rule, or a subclass of it."""
     stored, rule = checkpoint["state_dict"], getattr(model, "halting", None)
     shared = {name: weight for name, weight in stored.items() if not name.startswith("halting.")}
@@ -110,35 +109,28 @@ def _is_plain(value: Any) -> bool:
     return all(type(node) in (dict, list, tuple, *SCALARS) for _, node in walk(value))
 
 
-def load_model(cls: Any, path: Any, allow: Allow, changes: Config, weights_only: bool, **options: Any) -> Any:
-    """`Model.load_from_checkpoint`.
-
-    If the checkpoint does not describe its model, that is made from Lightning's hyperparameters and the `changes`.
-    """
+def read_anywhere(path: Any, weights_only: bool) -> Checkpoint:
+    """A checkpoint from wherever Lightning takes one: a file, a URL or an open stream."""
     if weights_only and isinstance(path, str | os.PathLike) and "://" not in str(path):
-        checkpoint = read_checkpoint(Path(path).expanduser())
-    elif hasattr(path, "read"):
+        return read_checkpoint(Path(path).expanduser())
+    if hasattr(path, "read"):
         checkpoint = torch.load(path, map_location="cpu", weights_only=weights_only)
     else:
         checkpoint = TorchCheckpointIO().load_checkpoint(path, weights_only=weights_only)
     migrate_checkpoint(checkpoint)
-    if file := options["hparams_file"]:
-        read = load_hparams_from_tags_csv if str(file).endswith(".csv") else load_hparams_from_yaml
-        changes = {**read(file), **changes}
+    return checkpoint
+
+
+def untrained_model(checkpoint: Checkpoint, cls: type, allow: Allow, changes: Config) -> Any:
+    """The model that the checkpoint describes, or else one made from Lightning's hyperparameters and the `changes`."""
     try:
-        with blaming(str(path)):
-            model = _described_model(checkpoint, cls, allow, changes)
+        return _described_model(checkpoint, cls, allow, changes)
     except UsageError:
         arguments = {**checkpoint.get("hyper_parameters", {}), **changes}
         arguments.pop("_instantiator", None)  # Lightning would import and call what this names.
         if "spec" not in arguments:
             raise
-        model = cls(**arguments)
-    model.on_load_checkpoint(checkpoint)
-    strict = model.strict_loading if options["strict"] is None else options["strict"]
-    model.load_state_dict(_weights_for(model, checkpoint, trains=not strict), strict=strict)
-    place = options["map_location"]
-    return model.to(place) if isinstance(place, str | torch.device) else model
+        return cls(**arguments)
 
 
 def _described_model(checkpoint: Checkpoint, cls: type, allow: Allow, changes: Config) -> Any:
@@ -149,7 +141,7 @@ def _described_model(checkpoint: Checkpoint, cls: type, allow: Allow, changes: C
     if description["class_path"] != class_path(cls) and "spec" in changes:
         raise UsageError(f"It holds a {description['class_path']}.")
     # The plug-ins that this program has defined need no permission: their modules have run already.
-    imports = Imports(allow, classes=[*_subclasses(Recorded), cls])
+    imports = Imports([*_subclasses(Recorded), cls, *as_list(allow)])
     make = Instantiator(imports, checks=False).convert
     stored = imports.find(description["class_path"], (cls,), "It")
     written = description.get("init_args", {}) | description.get("dict_kwargs", {})

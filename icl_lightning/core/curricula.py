@@ -26,11 +26,11 @@ class RampCurriculum(Curriculum):
     def __init__(self, start: dict[str, int], increment: dict[str, int], every: int) -> None:
         if start.keys() != increment.keys():
             raise UsageError(f"start names {sorted(start)} but increment names {sorted(increment)}: use the same keys.")
-        check_range("every", every, 1)
         for key in start:
             check_range(f"start.{key}", start[key], 1)
             check_range(f"increment.{key}", increment[key], 0)
-        self.start, self.increment, self.every = start, increment, every
+        self.start, self.increment = start, increment
+        self.every = check_range("every", every, 1)
 
     def stage(self, step: int) -> dict[str, int]:
         return {key: first + step // self.every * self.increment[key] for key, first in self.start.items()}

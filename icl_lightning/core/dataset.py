@@ -71,15 +71,11 @@ class DatasetTask(Task):
         self._arrays = {name: values for name, values in given.items() if values is not None}
         if (path is not None) + bool(self._arrays) + (dataset is not None) != 1:
             raise UsageError("Give only one source: path, dataset, or inputs with targets and any scored.")
-        if targets_as is not None:
-            check_choice("targets_as", targets_as, get_args(Reading))
-        check_range("held_out_share", held_out_share, 0, 1)
-        if tokens is not None:
-            check_range("tokens", tokens, 1, MAX_CLASSES)
-        if classes is not None:
-            check_range("classes", classes, 1, MAX_CLASSES)
-        self.path, self._dataset, self.targets_as = path, dataset, targets_as
-        self.held_out_share, self.tokens, self.classes, self.causal = held_out_share, tokens, classes, causal
+        self.path, self._dataset, self.causal = path, dataset, causal
+        self.targets_as = check_choice("targets_as", targets_as, (*get_args(Reading), None))
+        self.held_out_share = check_range("held_out_share", held_out_share, 0, 1)
+        self.tokens = check_range("tokens", tokens, 1, MAX_CLASSES)
+        self.classes = check_range("classes", classes, 1, MAX_CLASSES)
 
     @cached_property
     def examples(self) -> Examples:

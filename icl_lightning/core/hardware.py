@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from lightning import Trainer
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
@@ -91,6 +93,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     """On a GPU or on the CPU, where torch raises a plain RuntimeError."""
     says_so = bool(re.search("DefaultCPUAllocator|std::bad_alloc|CUDA error: out of memory", str(error)))
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and says_so)
+
+
+def from_all_ranks(own: Any, trainer: Trainer) -> list[Any]:
+    """Each process's object, in the order of their ranks. Every one must ask."""
+    by_rank = [own] * trainer.world_size
+    if trainer.world_size > 1:
+        dist.all_gather_object(by_rank, own)
+    return by_rank
 
 
 def gathered(tensor: Any) -> Any:

@@ -107,19 +107,18 @@ class LoggedModule(LightningModule):
         return "test" if self.trainer.testing else "validation"
 
     def on_validation_batch_end(self, outputs: Any, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        # NCCL adds up only on a GPU. Any other device's predictions are scored on the CPU, since Apple's lack float64.
-        device = self.device if self.device.type == "cuda" else "cpu"
         if batch_idx == 0:
-            self._means = Means(device, across_ranks=True)
+            self._means = Means()
         if task := _task_of(self.trainer):
             if getattr(type(self), f"{self._stage}_step") is not LoggedModule.validation_step:
                 outputs = predict(self, batch)  # A user's step may return anything.
-            self._means.add_scores(self._stage, MODEL, task, outputs.to(device), batch.to(device), self.measurements)
+            # Scores may need float64, which Apple's GPUs lack.
+            self._means.add_scores(self._stage, MODEL, task, outputs.cpu(), batch.to("cpu"), self.measurements)
 
     on_test_batch_end = on_validation_batch_end
 
     def on_validation_epoch_end(self) -> None:
-        task, rows = _task_of(self.trainer), vars(self).pop("_means", Means()).rows()
+        task, rows = _task_of(self.trainer), vars(self).pop("_means", Means()).of_all_ranks(self.trainer).rows()
         if not self.trainer.testing:
             self.validation_rows = rows
             if rows and task.has_pool:  # Every rank scores every example: a sharded model needs all ranks in each pass.

@@ -5,12 +5,20 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
+from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
 from torch import Tensor, nn
 
+from icl_lightning.config.allow import Allow
 from icl_lightning.config.describe import Recorded
 from icl_lightning.config.migrate import migrate_checkpoint
 from icl_lightning.core.carried import Carried, CarriedParts
-from icl_lightning.core.checkpoints import add_description, load_model, recall_training
+from icl_lightning.core.checkpoints import (
+    add_description,
+    read_anywhere,
+    recall_training,
+    untrained_model,
+    weights_for,
+)
 from icl_lightning.core.contracts import Batch, Spec, call, check_predictions
 from icl_lightning.core.decoder import Decoder
 from icl_lightning.core.hardware import has_fast_bfloat16
@@ -18,7 +26,7 @@ from icl_lightning.core.logged_module import LoggedModule
 from icl_lightning.core.losses import as_loss, position_losses
 from icl_lightning.core.optimizers import Muon, MuonAdamW, Optimizer, RateSchedule, Scheduler
 from icl_lightning.core.stream import counts_epochs
-from icl_lightning.errors import UsageError
+from icl_lightning.errors import UsageError, blaming
 
 
 class Model(Recorded, LoggedModule, ABC):
@@ -93,12 +101,20 @@ class Model(Recorded, LoggedModule, ABC):
         strict: bool | None = None,
         weights_only: bool | None = None,
         *,
-        allow: Sequence[str | type] = (),
+        allow: Allow = (),
         **kwargs: Any,
     ) -> Self:
         """The model in a checkpoint. `kwargs` replace its stored arguments, and `allow` names modules to import."""
-        options = {"map_location": map_location, "hparams_file": hparams_file, "strict": strict}
-        return load_model(cls, checkpoint_path, allow, kwargs, weights_only is not False, **options)
+        checkpoint = read_anywhere(checkpoint_path, weights_only is not False)
+        if hparams_file:
+            read = load_hparams_from_tags_csv if str(hparams_file).endswith(".csv") else load_hparams_from_yaml
+            kwargs = {**read(hparams_file), **kwargs}
+        with blaming(str(checkpoint_path)):
+            model = untrained_model(checkpoint, cls, allow, kwargs)
+        model.on_load_checkpoint(checkpoint)
+        strict = model.strict_loading if strict is None else strict
+        model.load_state_dict(weights_for(model, checkpoint, trains=not strict), strict=strict)
+        return model.to(map_location) if isinstance(map_location, str | torch.device) else model
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         migrate_checkpoint(checkpoint)

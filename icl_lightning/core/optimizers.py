@@ -73,10 +73,9 @@ class Muon(Optimizer):
         betas: Betas = (0.9, 0.99),
     ) -> None:
         _check_adam(lr, betas, weight_decay)
-        check_range("adam_lr", adam_lr, 0)
-        check_range("momentum", momentum, 0, _BELOW_ONE)
-        self.lr, self.momentum, self.weight_decay = lr, momentum, weight_decay
-        self.adam_lr, self.betas = adam_lr, betas
+        self.lr, self.betas, self.weight_decay = lr, betas, weight_decay
+        self.momentum = check_range("momentum", momentum, 0, _BELOW_ONE)
+        self.adam_lr = check_range("adam_lr", adam_lr, 0)
 
     def build(self, matrices: Parameters, others: Parameters) -> torch.optim.Optimizer:
         muon = {"params": matrices, "lr": self.lr, "weight_decay": self.weight_decay, "muon_momentum": self.momentum}
@@ -166,12 +165,11 @@ class RateSchedule(Recorded):
     def __init__(
         self, *, warmup_steps: int = 50, decay: Literal["linear", "cosine", "none"] = "linear", decay_share: float = 1.0
     ) -> None:
-        check_range("warmup_steps", warmup_steps, 0)
-        check_range("decay_share", decay_share, 1e-6, 1)
-        check_choice("decay", decay, _DECAYS)
+        self.warmup_steps = check_range("warmup_steps", warmup_steps, 0)
+        self.decay = check_choice("decay", decay, _DECAYS)
+        self.decay_share = check_range("decay_share", decay_share, 1e-6, 1)
         if decay == "none" and decay_share != 1:
             raise UsageError("decay_share cannot act, since decay is none. Choose a decay, or leave decay_share at 1.")
-        self.warmup_steps, self.decay, self.decay_share = warmup_steps, decay, decay_share
 
     def factor(self, step: int, max_steps: int) -> float:
         """The share of the peak rate that step `0 .. max_steps - 1` uses."""

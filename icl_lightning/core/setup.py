@@ -8,7 +8,7 @@ from icl_lightning.core.evaluation import evaluate
 from icl_lightning.core.generation import as_written
 from icl_lightning.core.model import Model
 from icl_lightning.core.rows import MODEL, Rows
-from icl_lightning.core.task import HELD_OUT_BATCH_SIZE, MAX_EXAMPLES, Split, Task
+from icl_lightning.core.task import HELD_OUT_BATCH_SIZE, MAX_EXAMPLES, TEST_EXAMPLES, Split, Task
 from icl_lightning.errors import UsageError
 
 
@@ -50,6 +50,12 @@ class Setup(NamedTuple):
         if at is not None:
             batches = self._batches_at(at, left or HELD_OUT_BATCH_SIZE)
         return (as_written(self.model, batch, self.task.spec) for batch in batches)
+
+    def at_most(self, examples: int) -> int:
+        """The evaluation's number of examples, or so many if that is fewer. A file that is tested whole stays whole."""
+        if self.examples is None and self.task.listed(self.split):  # Its start may be its easy end.
+            return self.task.available(self.split)
+        return min(examples, self.examples or TEST_EXAMPLES)
 
     def places(self) -> list[int]:
         """Where on the axis whole examples are tested, as at several lengths. Empty if they have no such place."""

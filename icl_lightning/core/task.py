@@ -21,7 +21,7 @@ from icl_lightning.core.losses import Loss, position_losses
 from icl_lightning.core.progress import progress
 from icl_lightning.core.randomness import generator
 from icl_lightning.core.stream import HeldOutSet, TrainingStream, check_batch_splits, check_trainer
-from icl_lightning.errors import UsageError, check_range, suggest
+from icl_lightning.errors import UsageError, check_choice, check_range
 
 Split = Literal["train", "validation", "test", "pool"]
 """The pool holds examples from what training draws on, for a task that `has_pool`."""
@@ -39,7 +39,7 @@ class Score(NamedTuple):
 
     Attributes:
         values: The measurements (count,).
-        x: Each one's place on the axis, from 0 to `spec.max_length`. Without it, they average to a single number.
+        x: Each one's place on the axis, a whole number from 0 up. Without it, they average to a single number.
         higher_is_better: As in torchmetrics: True, False, or None if neither way is better.
         proportion: Whether the values are shares, from 0 to 1, whose interval is then Wilson's. By default, whether
             every value is 0 or 1.
@@ -101,13 +101,11 @@ class Task(Recorded, LightningDataModule, ABC):
         validation_examples: int = 256,
     ) -> None:
         super().__init__()
-        check_range("batch_size", batch_size, 1, MAX_BATCH_SIZE)
-        check_range("seed", seed or 0, 0, MAX_SEED)
-        check_range("eval_seed", eval_seed, 0, MAX_SEED)
-        check_range("validation_examples", validation_examples, 1, MAX_BATCH_SIZE)
-        self.batch_size, self.curriculum = batch_size, curriculum
-        self.eval_seed, self.validation_examples = eval_seed, validation_examples
-        self._seed = _global_seed() if seed is None else seed
+        self.batch_size = check_range("batch_size", batch_size, 1, MAX_BATCH_SIZE)
+        self.curriculum = curriculum
+        self._seed = _global_seed() if seed is None else check_range("seed", seed, 0, MAX_SEED)
+        self.eval_seed = check_range("eval_seed", eval_seed, 0, MAX_SEED)
+        self.validation_examples = check_range("validation_examples", validation_examples, 1, MAX_BATCH_SIZE)
         self.trained_on = no_fingerprints()
         """The fingerprints of examples that validation and test must leave out. See `for_model`."""
         self._unseen_rows: dict[Split, Tensor] = {}
@@ -186,8 +184,8 @@ class Task(Recorded, LightningDataModule, ABC):
         """The difficulty at a training step."""
         full = self.difficulty
         asked = self.curriculum.stage(step) if self.curriculum else {}
-        if unknown := sorted(asked.keys() - full.keys()):
-            raise UsageError(f"The curriculum sets '{unknown[0]}', which the task lacks. {suggest(unknown[0], full)}")
+        for key in asked:
+            check_choice("key of the curriculum", key, full)
         return {key: min(asked.get(key, value), value) for key, value in full.items()}
 
     def batch(self, split: Split, index: int, device: torch.device | str = "cpu") -> Batch:
@@ -228,10 +226,9 @@ class Task(Recorded, LightningDataModule, ABC):
 
         Each batch has a `seed` of its own, for a model's noise.
         """
+        check_range("examples", examples, 1, MAX_EXAMPLES)
         if examples is None:
             examples = TEST_EXAMPLES if self.unseen_rows(split) is None else self.available(split)
-        else:
-            check_range("examples", examples, 1, MAX_EXAMPLES)
         seeds = (hash((self.eval_seed, part)) for part in itertools.count())
         counts = self.held_out_counts(min(examples, self.available(split)))
         for index, count in enumerate(progress(counts, f"Going through {split} batches")):

@@ -27,6 +27,7 @@ import torch
 from torch import Tensor, nn
 
 import icl_lightning as icl
+from icl_lightning.config.merge import as_list
 from icl_lightning.core.contracts import Batch, call
 from icl_lightning.core.passes import evaluating
 from icl_lightning.core.progress import progress
@@ -103,7 +104,7 @@ def capture(
 
     With `positions`, each is (example, position, ...): only the tokens that make those predictions are kept.
     """
-    wanted = [names] if isinstance(names, str) else list(names)
+    wanted = as_list(names)
     found, seen = {}, []
 
     def keep(name: str, activation: Tensor) -> Tensor:

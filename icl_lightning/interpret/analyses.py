@@ -21,10 +21,9 @@ from icl_lightning.core.progress import progress
 from icl_lightning.core.rows import MODEL, Count, Row, Rows
 from icl_lightning.core.sampling import with_queries
 from icl_lightning.core.setup import Setup
-from icl_lightning.core.task import TEST_EXAMPLES
-from icl_lightning.errors import UsageError, check_range, suggest
+from icl_lightning.errors import UsageError, check_choice, check_range
 from icl_lightning.interpret.activations import capture, visit
-from icl_lightning.interpret.tracing import MAX_LOOPS, states_by_loop, trace_query
+from icl_lightning.interpret.tracing import MAX_LOOPS, states_by_loop, trace_query, usual_loops
 from icl_lightning.nn.loop.halting import ConfidenceHalting
 from icl_lightning.nn.loop.model import LoopedModel
 from icl_lightning.report.figures import draw_rows, draw_table
@@ -49,19 +48,16 @@ def attention(run: icl.Run, *, example: int = 0, layer: list[int] | None = None,
 
     Args:
         example: Which of the first 128 test examples.
-        layer: Draw only this layer. It can be repeated. By default all or, past 256 maps, eight that are evenly spaced.
+        layer: Draw only this layer. It can be repeated. By default all or, past 256 maps, a few that are evenly spaced.
         at: The test length, if there are several. By default, the longest that was trained on.
     """
     setup = run.setup()
-    at = _place(setup, at)
+    at, notes = _place(setup, at)
     batches = list(setup.batches(128, at))
-    check_range("--example", example, 0, sum(len(batch.inputs) for batch in batches) - 1)
+    check_range("--example", example, 0, _count(setup, batches).examples - 1)
     batch = _joined(batches).select(slice(example, example + 1))
-    names, notes = [f"{number}.pattern" for number in layer or []], _scope(setup, at)
-    if not names and sum((heads := _heads_by_pattern(setup.model, batch)).values()) > MAX_MAPS:
-        names = [list(heads)[index] for index in np.linspace(0, len(heads) - 1, _SPREAD_LAYERS, dtype=int)]
-        notes.append(f"These are {len(set(names))} of {len(heads)} layers. Choose others with --layer.")
-    found = capture(setup.model, batch, names or "*.pattern")
+    names = [f"{number}.pattern" for number in layer] if layer else _spaced_patterns(setup.model, batch, notes)
+    found = capture(setup.model, batch, names)
     patterns = {name.removesuffix(".pattern"): pattern[0].float().numpy(force=True) for name, pattern in found.items()}
     check_range("The number of maps", sum(map(len, patterns.values())), 1, MAX_MAPS)
     rows = [
@@ -75,8 +71,11 @@ def attention(run: icl.Run, *, example: int = 0, layer: list[int] | None = None,
 
 
 @torch.no_grad()
-def _heads_by_pattern(model: Model, batch: Batch) -> dict[str, int]:
-    """How many maps each `L.pattern` holds. It keeps none, since those of many loops take gigabytes."""
+def _spaced_patterns(model: Model, batch: Batch, notes: list[str]) -> list[str]:
+    """The patterns to draw: all or, if they hold too many maps, a few that are evenly spaced, which `notes` then say.
+
+    They are counted in a pass that keeps none, since those of many loops take gigabytes.
+    """
     heads = {}
 
     def count(name: str, activation: Tensor) -> Tensor:
@@ -85,7 +84,11 @@ def _heads_by_pattern(model: Model, batch: Batch) -> dict[str, int]:
         return activation
 
     visit(model, batch, count, patterns=True)
-    return heads
+    if sum(heads.values()) <= MAX_MAPS:
+        return ["*.pattern"]
+    layers = min(_SPREAD_LAYERS, MAX_MAPS // max(heads.values()))
+    notes.append(f"These are {layers} of {len(heads)} layers. Choose others with --layer.")
+    return [list(heads)[index] for index in np.linspace(0, len(heads) - 1, layers, dtype=int)]
 
 
 def _draw_patterns(patterns: Mapping[str, np.ndarray]) -> Figure:
@@ -114,8 +117,7 @@ def probe(
         examples: Test examples. Three quarters of them fit the probe.
         at: The test length, if there are several. By default, the longest that was trained on.
     """
-    if of not in (known := ("targets", "inputs", "latents")):
-        raise UsageError(f"Cannot probe for '{of}'. {suggest(of, known)}")
+    check_choice("--of", of, ("targets", "inputs", "latents"))
     setup, batches, notes = _alike(run, examples, at)
     model, batch = setup.model, _joined(batches)
     if (labels := getattr(batch, of)) is None:
@@ -181,8 +183,8 @@ def _alike(run: icl.Run, examples: int, at: int | None) -> tuple[Setup, list[Bat
     """Test examples of one length, a model that runs the same loops on them all, and sentences that say which."""
     check_range("--examples", examples, 8, MAX_EXAMPLES)
     setup = run.setup()
-    at, model = _place(setup, at), setup.model
-    notes, first = _scope(setup, at), next(setup.batches(examples, at))
+    at, notes = _place(setup, at)
+    model, first = setup.model, next(setup.batches(examples, at))
     if first.queries is not None:
         raise UsageError("This analysis needs plain prompts, without shifted queries.")
     predict(model, first)
@@ -193,15 +195,13 @@ def _alike(run: icl.Run, examples: int, at: int | None) -> tuple[Setup, list[Bat
     return setup, list(setup.batches(examples, at)), notes
 
 
-def _place(setup: Setup, at: int | None) -> int | None:
-    """The test length that was asked for, or the longest within training, or the shortest. None if there are none."""
-    places = setup.places()
-    trained = [place for place in places if place <= (setup.task.trained_to or math.inf)]
-    return at if at is not None or not places else max(trained, default=places[0])
-
-
-def _scope(setup: Setup, at: int | None) -> list[str]:
-    return [] if at is None else [f"At {setup.task.axis} {at}. With --at, choose among {setup.places()}."]
+def _place(setup: Setup, at: int | None) -> tuple[int | None, list[str]]:
+    """The test length that was asked for, or the longest within training, or the shortest. Then a note that says so."""
+    if not (places := setup.places()):
+        return at, []
+    if at is None:
+        at = max((place for place in places if place <= (setup.task.trained_to or math.inf)), default=places[0])
+    return at, [f"At {setup.task.axis} {at}. With --at, choose among {places}."]
 
 
 def _joined(batches: Sequence[Batch]) -> Batch:
@@ -293,12 +293,10 @@ def loops(run: icl.Run, *, examples: int | None = None, loops: int | None = None
     task, model = setup.task, _looped(setup.model)
     confidence, has_classes = ConfidenceHalting(per="example"), task.spec.classifies
     if loops is None:
-        loops = _WRITERS_LOOPS if task.spec.autoregressive else int(confidence.caps(torch.tensor(task.spec.max_length)))
+        loops = _WRITERS_LOOPS if task.spec.autoregressive else usual_loops(task.spec.max_length)
     check_range("--loops", loops, 1, MAX_LOOPS)
-    affordable = math.ceil(_POSITIONS_TIMES_LOOPS / (task.spec.max_length * loops))
-    is_whole_file = setup.examples is None and task.listed(setup.split) is not None  # Its start may be its easy end.
-    if examples is None and not is_whole_file and affordable < (setup.examples or TEST_EXAMPLES):
-        examples = affordable
+    if examples is None:
+        examples = setup.at_most(math.ceil(_POSITIONS_TIMES_LOOPS / (task.spec.max_length * loops)))
     means, batches = Means(), list(setup.batches(examples))
     add = partial(means.add, setup.name)
     for batch in progress(batches, "Batches"):
@@ -317,8 +315,8 @@ def loops(run: icl.Run, *, examples: int | None = None, loops: int | None = None
         if batch.loops is not None:
             stops["oracle"] = batch.loops
         if doubts:
-            cap = int(confidence.caps(torch.tensor(batch.inputs.shape[1])))
-            stops["confidence"] = (torch.stack(doubts[:cap]).mean(dim=-1).argmin() + 1).expand(len(batch.inputs))
+            within_cap = torch.stack(doubts[: usual_loops(batch.inputs.shape[1])])
+            stops["confidence"] = (within_cap.mean(dim=-1).argmin() + 1).expand(len(batch.inputs))
         for rule, stop in stops.items():
             add(rule, "stop", stop, x, proportion=False)
 

@@ -14,7 +14,7 @@ from icl_lightning.core.passes import evaluating
 from icl_lightning.core.progress import progress
 from icl_lightning.core.task import QueryTask
 from icl_lightning.errors import check_range
-from icl_lightning.nn.loop.halting import ConfidenceHalting, FixedHalting, LoopState, OracleHalting
+from icl_lightning.nn.loop.halting import ConfidenceHalting, FixedHalting, HaltingRule, LoopState, OracleHalting
 from icl_lightning.nn.loop.model import LoopedModel
 from icl_lightning.report.panels import new_panels
 from icl_lightning.report.results_file import Report, TextTable
@@ -22,6 +22,11 @@ from icl_lightning.report.results_file import Report, TextTable
 MAX_LOOPS = 10_000
 _MAX_LINES = 100
 _PICTURES = 8
+
+
+def usual_loops(positions: int) -> int:
+    """As far as a halting rule looks by default."""
+    return math.ceil(HaltingRule.cap_per_position * positions)
 
 
 def states_by_loop(model: LoopedModel, batch: Batch, loops: int) -> Iterator[LoopState]:
@@ -41,8 +46,7 @@ def trace_query(task: QueryTask, model: LoopedModel, query: str, loops: int | No
         predict(model, batch)
         own = int(model.measurements["loops"])
     if loops is None:
-        usual = int(confidence.caps(torch.tensor(batch.inputs.shape[1])))
-        loops = min(own if own and batch.loops is None else usual, MAX_LOOPS)
+        loops = min(own if own and batch.loops is None else usual_loops(batch.inputs.shape[1]), MAX_LOOPS)
     check_range("--loops", loops, 1, MAX_LOOPS)
     states = states_by_loop(model, batch, loops)
     outputs, doubts = zip(*((state.outputs[0], float(confidence.doubt(state))) for state in states), strict=True)

@@ -100,14 +100,8 @@ class Attention(MultiHead, ABC):
         if context.places is not None:
             rotate = partial(rotate, places=context.places[:, -hidden.shape[1] :])
         query, key, value = self.split_heads(hidden)
-        heads = self.hooked(rotate(query), rotate(key), value)
-        if context.with_queries:
-            apart, joined = "(stream example) head token channel", "example head (stream token) channel"
-            query, key, value = (rearrange(part, f"{apart} -> {joined}", stream=2) for part in heads)
-            tokens = rearrange(hidden, "(stream example) token ... -> example (stream token) ...", stream=2)
-            mixed = rearrange(self.mix(query, key, value, context, tokens), f"{joined} -> {apart}", stream=2)
-        else:
-            mixed = self.mix(heads[0], heads[1], heads[2], context, hidden)
+        query, key, value = self.hooked(rotate(query), rotate(key), value)
+        mixed = self.mix(query, key, value, context, hidden)
         mixed = rearrange(
             mixed.unflatten(-1, (*hidden.shape[2:-1], -1)),
             "example head token ... channel -> example token ... head channel",
@@ -156,7 +150,8 @@ class SoftmaxAttentionLayer(Attention):
         weights, sees_a_key = _softmax((query * query.shape[-1] ** -0.5) @ key.mT, allowed, bias)
         if is_watched:
             return self.pattern(weights * sees_a_key).to(value.dtype) @ value
-        return weights.to(value.dtype) @ value if causal else weights.to(value.dtype) @ value * sees_a_key
+        mixed = weights.to(value.dtype) @ value
+        return mixed if causal else mixed * sees_a_key
 
     def _mix_block(
         self, query: Tensor, key: Tensor, value: Tensor, context: Context, hidden: Tensor, first: int

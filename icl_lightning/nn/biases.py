@@ -44,9 +44,8 @@ class T5Positions(Positions):
     """
 
     def __init__(self, buckets: int = 32, max_distance: int = 128) -> None:
-        check_range("buckets", buckets, 2, 2**16)
-        check_range("max_distance", max_distance, buckets // 2 + 1)
-        self.buckets, self.max_distance = buckets, max_distance
+        self.buckets = check_range("buckets", buckets, 2, 2**16)
+        self.max_distance = check_range("max_distance", max_distance, buckets // 2 + 1)
 
     def score_bias(self, heads: int) -> nn.Module:
         return _Buckets(heads, self)
@@ -74,8 +73,7 @@ class FIREPositions(Positions):
     """
 
     def __init__(self, threshold: float = 512.0) -> None:
-        check_range("threshold", threshold, 1, 2**31)
-        self.threshold = threshold
+        self.threshold = check_range("threshold", threshold, 1, 2**31)
 
     def score_bias(self, heads: int) -> nn.Module:
         return _Interpolation(heads, self.threshold)

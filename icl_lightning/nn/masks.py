@@ -32,8 +32,7 @@ class PrefixMask(Mask):
     """
 
     def __init__(self, length: int) -> None:
-        check_range("length", length, 0, 2**31)
-        self.length = length
+        self.length = check_range("length", length, 0, 2**31)
 
     def allows(self, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) | (key < self.length)
@@ -47,8 +46,7 @@ class WindowMask(Mask):
     """
 
     def __init__(self, size: int) -> None:
-        check_range("size", size, 1, 2**31)
-        self.size = size
+        self.size = check_range("size", size, 1, 2**31)
 
     def allows(self, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (key > query - self.size)

@@ -44,8 +44,8 @@ class SoftmaxAttention(Mixer):
     supports = (*Mixer.supports, "score_bias")
 
     def __init__(self, *, log_scaling: bool = False, qk_norm: bool = False, jitter: float = 1.0) -> None:
-        check_range("jitter", jitter, 1, 100)
-        self.log_scaling, self.qk_norm, self.jitter = log_scaling, qk_norm, jitter
+        self.jitter = check_range("jitter", jitter, 1, 100)
+        self.log_scaling, self.qk_norm = log_scaling, qk_norm
 
     def build(self, shape: MixerShape) -> nn.Module:
         return SoftmaxAttentionLayer(shape, self.log_scaling, self.qk_norm, self.jitter)
@@ -104,10 +104,8 @@ class Mamba2(Mixer):
     supports = ("heads", "convolution")
 
     def __init__(self, *, expand: int = 2, state_size: int | None = None) -> None:
-        check_range("expand", expand, 1, 16)
-        if state_size is not None:
-            check_range("state_size", state_size, 1, 4096)
-        self.expand, self.state_size = expand, state_size
+        self.expand = check_range("expand", expand, 1, 16)
+        self.state_size = check_range("state_size", state_size, 1, 4096)
 
     def build(self, shape: MixerShape) -> nn.Module:
         return Mamba2Layer(shape, self.expand, self.state_size or shape.width // shape.heads)
@@ -145,8 +143,8 @@ class DeltaProduct(DeltaNet):
     """
 
     def __init__(self, *, updates: int = 2, negative_eigenvalues: bool = True) -> None:
-        check_range("updates", updates, 1, 16)
-        self.updates, self.negative_eigenvalues = updates, negative_eigenvalues
+        self.updates = check_range("updates", updates, 1, 16)
+        self.negative_eigenvalues = negative_eigenvalues
 
 
 class GatedDeltaProduct(DeltaProduct):
@@ -187,5 +185,4 @@ def as_mixer(mixer: str | Mixer) -> Mixer:
         return mixer
     if not isinstance(mixer, str):
         raise UsageError(f"mixer must be a short name or an instance of icl.Mixer, but is {mixer!r}.")
-    check_choice("mixer", mixer, _SHORT_NAMES)
-    return _SHORT_NAMES[mixer]
+    return _SHORT_NAMES[check_choice("mixer", mixer, _SHORT_NAMES)]

@@ -85,9 +85,7 @@ class LearnedPositions(Positions):
     """What the vectors are multiplied by."""
 
     def __init__(self, length: int | None = None) -> None:
-        if length is not None:
-            check_range("length", length, 1, 2**16)
-        self.length = length
+        self.length = check_range("length", length, 1, 2**16)
 
     def embedding(self, length: int, width: int) -> nn.Module:
         return _PositionTable(self.length or length, width, self.gain)
@@ -101,8 +99,7 @@ class RotaryPositions(Positions):
     """
 
     def __init__(self, base: float = 10_000.0) -> None:
-        check_range("base", base, 1)
-        self.base = base
+        self.base = check_range("base", base, 1)
 
     def rotate(self, heads: Tensor, places: Tensor | None = None) -> Tensor:
         tokens, channels = heads.shape[-2:]
@@ -128,12 +125,12 @@ class RandomizedPositions(Positions):
     """
 
     def __init__(self, positions: Positions = RotaryPositions(), length: int = 2048, tokens: int = 256) -> None:
-        check_range("length", length, 2, 2**16)
-        check_range("tokens", tokens, 1, length - 1)
+        self.length = check_range("length", length, 2, 2**16)
+        self.tokens = check_range("tokens", tokens, 1, length - 1)
         takes_places = "places" in signature(positions.rotate).parameters
         if not (takes_places and positions.overridden) or "place_tokens" in positions.overridden:
             raise UsageError(f"positions={type(positions).__name__} cannot be randomized: it reads no token's index.")
-        self.positions, self.length, self.tokens = positions, length, tokens
+        self.positions = positions
         self.rotate, self.score_bias = positions.rotate, positions.score_bias  # type: ignore[method-assign]
 
     @property

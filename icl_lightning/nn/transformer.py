@@ -8,13 +8,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from icl_lightning.config.merge import as_list
 from icl_lightning.core.contracts import Batch, Spec
 from icl_lightning.errors import UsageError, check_choice, check_range
 from icl_lightning.nn.attention import Attention, MixerShape
 from icl_lightning.nn.blocks import MLP, NORMS, Block, Stack, check_size
 from icl_lightning.nn.masks import CausalMask, Mask, NeighbourMask
 from icl_lightning.nn.mixers import Mixer, MixerName, as_mixer
-from icl_lightning.nn.positions import LearnedPositions, Positions
+from icl_lightning.nn.positions import LearnedPositions, NoPositions, Positions, RotaryPositions
 from icl_lightning.nn.read_in import Layout
 from icl_lightning.nn.recurrences import ShortConvolution
 from icl_lightning.nn.sequence import SequenceModel
@@ -114,7 +115,7 @@ class WithBlocks:
         """
         check_size(layers, width, heads, mlp_ratio, init_std)
         check_range("convolution", convolution or 0, 0, 64)
-        mixers = [as_mixer(each) for each in (mixer if isinstance(mixer, list | tuple) else [mixer])]
+        mixers = list(map(as_mixer, as_list(mixer)))
         check_range("The number of mixers", len(mixers), 1, layers)
         if isinstance(mask, NeighbourMask) and heads % mask.kinds:
             raise UsageError(f"heads must be a multiple of {mask.kinds} under {type(mask).__name__}, but is {heads}.")
@@ -157,14 +158,15 @@ class Transformer(WithBlocks, SequenceModel):
 
     @property
     def reads_queries(self) -> bool:
-        """Attention answers all shifted queries in one pass."""
+        """Attention answers all shifted queries in one pass, in which each has the place of the token it stands for."""
         only_attends = all(isinstance(block.attention, Attention) for block in self.backbone.blocks)
-        only_attends &= self._positions.overridden <= {"embedding", "rotate"}
+        only_attends &= type(self._positions) in (NoPositions, LearnedPositions, RotaryPositions)
         return only_attends and not (self._blocks.shape.convolution or isinstance(self.backbone.mask, NeighbourMask))
 
     def _predict_queries(self, batch: Batch) -> Tensor:
         if batch.queries is None or not self.reads_queries:
             return super()._predict_queries(batch)
-        streams = torch.cat([self._embed(batch.inputs), self._embed(batch.queries, earlier=batch.inputs)])
-        hidden = self.backbone(streams, replace(self._context(batch.inputs), with_queries=True))
-        return self._read(hidden[len(batch.inputs) :])
+        streams = torch.cat([self._embed(batch.inputs), self._embed(batch.queries, earlier=batch.inputs)], dim=1)
+        places = torch.arange(streams.shape[1] // 2, device=streams.device).repeat(1, 2)
+        hidden = self.backbone(streams, replace(self._context(batch.inputs), places=places, with_queries=True))
+        return self._read(hidden.chunk(2, dim=1)[1])

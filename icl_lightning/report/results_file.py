@@ -34,7 +34,6 @@ class Report:
         axis: What their `x` counts. By default, the task's axis.
         figures: Figures by their file names. By default, the usual ones of the rows.
         printed: What the command prints: text and tables in order, then rows as the usual tables. By default, the rows.
-        labels: For each row, its coordinates: more columns of `results.csv`. They join those that the row has.
         recipe: The recipe to record, if the rows are about another than the run's.
         path: The folder that holds all this. `analyze` fills it in.
     """
@@ -44,17 +43,11 @@ class Report:
     axis: str | None = None
     figures: "Mapping[str, Figure] | None" = None
     printed: Sequence[str | TextTable | Row] | None = None
-    labels: Sequence[Mapping[str, Any]] = ()
     recipe: dict[str, Any] | None = None
     path: Path | None = None
 
     def __post_init__(self) -> None:
-        rows = [_plain(row) for row in self.rows]
-        if self.labels:
-            if len(self.labels) != len(rows):
-                raise UsageError(f"The report has {len(self.labels)} labels for {len(rows)} rows.")
-            rows = [row.at(**labels) for row, labels in zip(rows, self.labels, strict=True)]
-        self.rows, self.labels = Rows(rows), [row.coordinates for row in rows]
+        self.rows = Rows(map(_plain, self.rows))
 
     def table(self) -> "pd.DataFrame":
         """The rows as a pandas table, with a column for each coordinate."""

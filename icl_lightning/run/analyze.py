@@ -3,13 +3,14 @@
 import inspect
 import json
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
-from icl_lightning.config.allow import Imports
+from icl_lightning.config.allow import Allow, Imports, is_import_path
+from icl_lightning.config.merge import as_list
 from icl_lightning.core.rows import Row, Rows
 from icl_lightning.errors import UsageError, blaming, suggest
 from icl_lightning.report.results_file import Report
@@ -36,7 +37,7 @@ def _functions(module: ModuleType) -> dict[str, Analysis]:
     return {name: found for name, found in members if found.__module__ == module.__name__ and name[0] != "_"}
 
 
-def find_analysis(name: str, run: Path | None = None, allow: Sequence[str] = ()) -> Analysis:
+def find_analysis(name: str, run: Path | None = None, allow: Allow = ()) -> Analysis:
     """One of ours by its name, or a user's by its import path.
 
     To name a function is to allow its module, if that is installed or in the working folder. A file in a run folder may
@@ -47,10 +48,10 @@ def find_analysis(name: str, run: Path | None = None, allow: Sequence[str] = ())
         if name not in (ours := shipped_analyses()):
             raise UsageError(f"Unknown analysis '{name}'. {suggest(name, ours)} Name your own as module.function.")
         return ours[name]
-    if not all(map(str.isidentifier, name.split("."))):
+    if not is_import_path(name):
         raise UsageError(f"An analysis of your own is named as module.function, such as mine.probe, not '{name}'.")
     holders = [folder for folder in (Path(), run) if folder and (folder / f"{module}.py").is_file()]
-    if holders and RunFolder(holders[0]).holds_run and module not in allow:
+    if holders and RunFolder(holders[0]).holds_run and module not in as_list(allow):
         raise UsageError(f"{holders[0] / module}.py came with a run. If you trust it, add --allow {module}.")
     Imports([module], holders)
     loaded = sys.modules[module]
@@ -72,7 +73,7 @@ def analyze(
     *,
     step: int | Literal["all"] | None = None,
     out: Path | str | None = None,
-    allow: Sequence[str] = (),
+    allow: Allow = (),
     **options: Any,
 ) -> Report:
     """Run an analysis, write its rows and figures to a new folder, and return its report, which names that folder.
@@ -85,7 +86,6 @@ def analyze(
         allow: With a folder, the modules that its recipe may import.
         options: The analysis's own arguments.
     """
-    allow = [allow] if isinstance(allow, str) else allow
     if isinstance(analysis, str):
         analysis = find_analysis(analysis, RunFolder(Path(run)).path if run else None, allow)
     name = getattr(analysis, "__name__", "analysis")
@@ -110,14 +110,13 @@ def analyze(
 
 def _all_options(analysis: Analysis, name: str, run: object, options: dict[str, Any]) -> dict[str, Any]:
     """The options with their defaults, as plain data. Those that the analysis does not take are refused."""
-    if takes_run(analysis) != (run is not None):
-        raise UsageError(f"The analysis '{name}' {'needs a' if run is None else 'takes no'} run.")
-    try:
-        bound = inspect.signature(analysis).bind(*[run] * takes_run(analysis), **options)
-    except TypeError as error:
-        raise UsageError(f"The analysis '{name}': {error}.") from None
+    runs = [] if run is None else [run]
+    if takes_run(analysis) != bool(runs):
+        raise UsageError(f"The analysis '{name}' {'takes no' if runs else 'needs a'} run.")
+    with blaming(f"The analysis '{name}'", TypeError):
+        bound = inspect.signature(analysis).bind(*runs, **options)
     bound.apply_defaults()
-    return json.loads(json.dumps(dict([*bound.arguments.items()][takes_run(analysis) :]), default=str, skipkeys=True))
+    return json.loads(json.dumps(dict([*bound.arguments.items()][len(runs) :]), default=str, skipkeys=True))
 
 
 def _as_report(found: Any) -> Report:

@@ -17,7 +17,7 @@ from icl_lightning.core.model import Model
 from icl_lightning.core.rows import MODEL, Row, Rows
 from icl_lightning.core.setup import Setup
 from icl_lightning.core.task import Task
-from icl_lightning.errors import Diverged, UsageError, root_cause, suggest
+from icl_lightning.errors import Diverged, UsageError, check_choice, root_cause
 from icl_lightning.nn.leaks import check_no_leak
 from icl_lightning.nn.loop.learned_halting import TrainableHalting
 from icl_lightning.run.recipe import Recipe
@@ -56,8 +56,7 @@ def shifted_tasks(recipe: Recipe, name: str) -> Iterator[tuple[str, Task]]:
     if wanted and not task.shifts:
         raise UsageError(f"evaluate.{name}.shifts: {type(task).__name__} has no named shifts.")
     for shift in task.shifts if wanted == "all" else dict.fromkeys(wanted):
-        if shift not in task.shifts:
-            raise UsageError(f"evaluate.{name}.shifts: unknown shift '{shift}'. {suggest(shift, task.shifts)}")
+        check_choice("shift", shift, task.shifts)
         shifted_name = shift if name == "standard" else f"{name}-{shift}"
         if shifted_name in recipe.evaluations:
             raise UsageError(f"evaluate.{name}.shifts: there is an evaluation named '{shifted_name}' too. Rename it.")
@@ -120,9 +119,10 @@ def dry_run_training(recipe: Recipe, task: Task, model: Model, device: torch.dev
             if evaluation["model"].keys() != {"halting"} or isinstance(rule, TrainableHalting):
                 allowed = "It may only swap in a halting rule without parameters."
                 raise UsageError(f"evaluate.{name}.track: it changes the model, so it cannot be tracked. {allowed}")
-        known = {row.metric for row in rows if row.evaluation == name}
-        if unknown := [metric for metric in evaluation["track"] if metric not in known]:
-            raise UsageError(f"evaluate.{name}.track: unknown metric '{unknown[0]}'. {suggest(unknown[0], known)}")
+        for metric in evaluation["track"]:
+            check_choice(
+                f"metric in evaluate.{name}.track", metric, {row.metric for row in rows if row.evaluation == name}
+            )
     return rows
 
 
@@ -155,8 +155,7 @@ def score(
     rows, read = Rows(), lru_cache(maxsize=1)(read)
     for name, evaluation in recipe.evaluations.items():
         for setup in setups(recipe, name, built_for, read(evaluation["step"]), device):
-            found = setup.evaluate(setup.predictors)
-            rows += found
+            rows += setup.evaluate(setup.predictors)
     standard = [row for row in rows if (row.evaluation, row.predictor) == ("standard", MODEL)]
     if not all(math.isfinite(row.value) for row in standard):
         raise Diverged("The model diverged: its predictions on the standard evaluation are not finite.")

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.metadata import version
 from itertools import count, filterfalse
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from icl_lightning.config.merge import Config
 from icl_lightning.config.migrate import FORMAT, migrate_record
@@ -26,13 +26,6 @@ from icl_lightning.run.pretrained import PREFIX, locate, pretrained_name
 MAX_RECORD_BYTES = 16 * 2**20
 
 State = Literal["waiting", "running", "finished", "stopped", "diverged", "leaks", "out of memory", "failed"]
-
-
-class Status(NamedTuple):
-    """How a run has ended, and why. A run that was killed is still `running`."""
-
-    state: State
-    reason: str = ""
 
 
 class RunFolder:
@@ -125,13 +118,15 @@ class RunFolder:
         files = [path.stat() for path in (self.record, self.last_checkpoint) if path.is_file()]
         return [(file.st_ino, file.st_mtime_ns) for file in files]
 
-    def status(self) -> Status:
-        """From `run.json`. Only `results.csv` makes a run finished, since a kill can come between the two."""
-        record = self.read_record() if self.record.exists() else {"status": "waiting"}
-        state: Any = record.get("status", "running")
-        if (state == "finished") != self.results.exists():
-            return Status("finished" if self.results.exists() else "running")
-        return Status(state, str(record.get("reason", "")))
+    def state(self) -> State:
+        """How the run has ended. One that was killed is still `running`.
+
+        Only `results.csv` makes a run finished, since a kill can come between that file and `run.json`.
+        """
+        if self.results.exists():
+            return "finished"
+        state: State = self.read_record().get("status", "running") if self.record.exists() else "waiting"
+        return "running" if state == "finished" else state
 
     def await_run(self) -> None:
         """Have `fit` record its status here even if it refuses the run, when it would otherwise write nothing."""

@@ -10,9 +10,8 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 from torch.utils.tensorboard.summary import hparams
+from tqdm import tqdm
 
 from icl_lightning.config.merge import Config, flatten
 from icl_lightning.core.evaluation import headlines
@@ -21,7 +20,7 @@ from icl_lightning.core.logged_module import Metrics, catch_up_averages, is_logg
 from icl_lightning.core.rows import MODEL, Row, Rows
 from icl_lightning.core.stream import callbacks_of
 from icl_lightning.core.task import Split, Task
-from icl_lightning.errors import UsageError, root_cause
+from icl_lightning.errors import blaming
 from icl_lightning.report.figures import draw_table, missing_glyphs_ignored
 from icl_lightning.run.folder import RunFolder
 from icl_lightning.run.recipe import CheckpointSchedule, Recipe
@@ -60,14 +59,13 @@ def open_logger(logger: Logger, recipe: Recipe, final_names: Sequence[str]) -> I
         if key.startswith(("seed", "data", "model", "trainer"))
     }
     users_wandb_run = getattr(sys.modules.get("wandb"), "run", None)
-    try:
+    # A package may not be installed, or a login may be missing.
+    with blaming(f"trainer.logger: {type(logger).__name__} cannot start", Exception):
         if isinstance(logger, TensorBoardLogger):  # `log_hyperparams` would add a made-up point to each curve.
             for summary in hparams(settings, dict.fromkeys([*final_names, "train/loss", "validation/loss"], 0)):
                 logger.experiment.file_writer.add_summary(summary)
         else:
             logger.log_hyperparams(settings)
-    except Exception as error:  # Such as a package that is not installed, or a login that is missing.
-        raise UsageError(f"trainer.logger: {type(logger).__name__} cannot start. {root_cause(error)}") from error
     status = "failed"
     try:
         yield
@@ -183,31 +181,28 @@ def _as_evaluated(trainer: Trainer, model: Any, rule: object | None) -> Iterator
 
 
 class StepProgress(Callback):
-    """A bar of optimiser steps in a terminal. In a log file, also a line for each tenth of the run.
+    """A bar of optimiser steps in a terminal. In a log file, a line for each tenth of the run.
 
-    Lightning's `RichProgressBar` writes nothing to a log file until the end, and counts parts of batches in an epoch.
+    Lightning's own bars count parts of batches in an epoch, and fill a log file with every frame or with none.
     """
 
-    def __init__(self, step: int, steps: int) -> None:
-        columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn(), "{task.description}")
-        self.bar = Progress("Training", *columns, console=Console(stderr=True), refresh_per_second=2)
-        self.line, self.shown_step = self.bar.add_task("", total=steps, completed=step), step
+    bar = tqdm(disable=True)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.bar.start()
+        self.step = trainer.global_step
+        self.bar = tqdm(desc="Training", initial=self.step, total=trainer.max_steps, unit="step", disable=None)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         step, total = trainer.global_step, trainer.max_steps
         loss = trainer.progress_bar_metrics.get("train/loss")
         note = "" if loss is None else f"loss {loss:.4g}"
-        self.bar.update(self.line, completed=step, description=note)
-        passes_a_tenth = 10 * step // total > 10 * self.shown_step // total
-        if passes_a_tenth and step < total and not self.bar.console.is_interactive:
-            self.bar.console.print(f"step {step}/{total} {note}", highlight=False)
-        self.shown_step = step
+        self.bar.set_postfix_str(note, refresh=False)
+        self.bar.update(step - self.step)
+        if self.bar.disable and 10 * step // total > 10 * self.step // total:
+            print(f"step {step}/{total} {note}", file=sys.stderr)
+        self.step = step
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        if self.bar.live.is_started:
-            self.bar.stop()
+        self.bar.close()
 
     on_exception = on_train_end

@@ -12,7 +12,7 @@ from lightning import Trainer
 from lightning.fabric.utilities.distributed import _destroy_dist_connection
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 
-from icl_lightning.errors import AllRanksFailed, RunFailed, UsageError, root_cause
+from icl_lightning.errors import AllRanksFailed, RunFailed, UsageError, blaming, root_cause
 
 _SECONDS_TO_REPORT = 20
 
@@ -44,10 +44,8 @@ def check_launch(trainer: Trainer) -> None:
             f"trainer.num_nodes is {trainer.num_nodes}, but nothing starts the others. Use srun or torchrun."
         )
     if isinstance(cluster, SLURMEnvironment | TorchElasticEnvironment):
-        try:
+        with blaming("trainer", ValueError):
             cluster.validate_settings(trainer.num_devices, trainer.num_nodes)
-        except ValueError as error:
-            raise UsageError(f"trainer: {error}") from error
 
 
 @contextmanager

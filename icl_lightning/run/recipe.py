@@ -176,8 +176,7 @@ class Recipe:
             self.config = config = checker.arguments(RecipeKeys, written, "")
             if config["format"] != FORMAT:
                 raise UsageError("format says which release a recipe was written for, so no override can change it.")
-            self.seed: int = config["seed"]
-            check_range("seed", self.seed, 0, MAX_SEED)
+            self.seed: int = check_range("seed", config["seed"], 0, MAX_SEED)
             self.evaluations = config["evaluate"] = _checked_evaluations(config["evaluate"])
             self._test_files_whole(checker.find(config["data"]["class_path"], (Task,), "data"), evaluating)
             self.checkpoints = CheckpointSchedule(**config["checkpoints"])
@@ -212,8 +211,7 @@ class Recipe:
                 steps = epochs * epoch_steps
         if type(steps) is not int:
             raise UsageError(f"trainer.max_steps must be a whole number of optimiser steps, but is {steps!r}.")
-        check_range("trainer.max_steps", steps, 1, MAX_STEPS)
-        return steps
+        return check_range("trainer.max_steps", steps, 1, MAX_STEPS)
 
     @property
     def data(self) -> Config:
@@ -339,8 +337,7 @@ def _checked_evaluations(evaluations: Config) -> Config:
     for name, evaluation in kept.items():
         if not _NAME.fullmatch(name):  # It names files too.
             raise UsageError(f"evaluate: the name '{name}' must be at most 64 letters, digits, spaces, _ or -.")
-        if evaluation["examples"] is not None:
-            check_range(f"evaluate.{name}.examples", evaluation["examples"], 1, MAX_EXAMPLES)
+        check_range(f"evaluate.{name}.examples", evaluation["examples"], 1, MAX_EXAMPLES)
         evaluation["solvers"] = _without_nulls(evaluation["solvers"])
         for solver in evaluation["solvers"]:
             if solver == MODEL:

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
+from icl_lightning.config.merge import as_list
 from icl_lightning.config.yaml_text import format_yaml
 from icl_lightning.core.rows import Row, Rows
-from icl_lightning.errors import UsageError, suggest
+from icl_lightning.errors import UsageError, blaming, check_choice
 from icl_lightning.files import write_atomically
 from icl_lightning.report.figures import draw_table, save_figure
 from icl_lightning.report.panels import UsersAxes
@@ -52,20 +53,18 @@ def judge(expectations: Sequence["Expectation"], rows: Sequence[Row]) -> list[Ve
     return verdicts
 
 
+@blaming("expect")
 def check_names(expectations: Sequence["Expectation"], rows: Sequence[Row]) -> None:
     """Refuse an expectation about something that the recipe does not measure."""
-    refusal = "expect names the {} '{}', which is not measured."
     for claim in expectations:
-        for predictor in filter(None, (claim.predictor, claim.relative_to)):
-            _select(rows, refusal, evaluation=claim.evaluation, predictor=predictor, metric=claim.metric)
+        for predictor in (claim.predictor, claim.relative_to):
+            _select(rows, evaluation=claim.evaluation, predictor=predictor, metric=claim.metric)
 
 
-def _select(rows: Sequence[Row], refusal: str, **wanted: str | None) -> Rows:
-    """The rows that have these fields. If none has one, the refusal is filled in with its name and value."""
+def _select(rows: Sequence[Row], **wanted: str | None) -> Rows:
+    """The rows that have these fields. A name that none of them has is refused."""
     for field, name in wanted.items():
-        known = {getattr(row, field) for row in rows}
-        if name is not None and name not in known:
-            raise UsageError(f"{refusal.format(field, name)} {suggest(name, known)}")
+        check_choice(field, name, {None, *(getattr(row, field) for row in rows)})
         rows = [row for row in rows if name in (None, getattr(row, field))]
     return Rows(rows)
 
@@ -113,7 +112,7 @@ class Results:
         `ax` is your own axes to draw in, one for each panel.
         """
         rows = _with_cost(self.rows, RunFolder(self.path), x)
-        table = _select(rows, "The results have no {} '{}'.", evaluation=evaluation, metric=metric).table()
+        table = _select(rows, evaluation=evaluation, metric=metric).table()
         if table.empty:
             raise UsageError(f"{self.path} has no results to draw.")
         if (x, y, at) != (None, None, None):
@@ -176,7 +175,7 @@ def save_results(
 def plot(
     *paths: Path | str,
     out: Path | str | None = None,
-    labels: Sequence[str] = (),
+    labels: Sequence[str] | None = None,
     x: str | None = None,
     y: str | None = None,
     at: int | None = None,
@@ -194,7 +193,7 @@ def plot(
         sweeps = [results.parent for results in sorted(folders[0].path.glob("*/results.csv"))]
         draw = partial(plot, labels=labels, x=x, y=y, at=at)
         return [png for sweep in sweeps for png in draw(sweep, out=out and Path(out, sweep.name))]
-    table = _joined(folders, [labels] if isinstance(labels, str) else labels, x)
+    table = _joined(folders, as_list(labels), x)
     axis, *others = sorted({folder.axis() for folder in folders})
     if others:
         raise UsageError(f"These results have different axes ({axis} and {others[0]}), so they cannot share a figure.")

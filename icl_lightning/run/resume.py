@@ -64,7 +64,7 @@ def _plan_resume(folder: RunFolder, recipe: Recipe, model: Model, whole_recipe: 
 
 def is_false_start(folder: RunFolder) -> bool:
     """Whether a run has saved no step, and ran out of memory or logged nothing. A new run may take its place."""
-    return saved_no_step(folder) and (folder.status().state == "out of memory" or not folder.scalars())
+    return saved_no_step(folder) and (folder.state() == "out of memory" or not folder.scalars())
 
 
 def saved_no_step(folder: RunFolder) -> bool:

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from icl_lightning.config.allow import Allow, adapter_of
+from icl_lightning.config.merge import as_list
 from icl_lightning.config.read import Overrides, pairs
 from icl_lightning.config.yaml_text import read_mapping
 from icl_lightning.core.checkpoints import Checkpoint, as_checkpoint, load_weights, read_checkpoint
@@ -177,7 +178,7 @@ def load_run(
     `hf:NAME` opens as a run of the `recipe`, in which that language model stands for the trained one.
     """
     if adapter := adapter_of(name := Path(path).as_posix()):
-        allow = [name, *([allow] if isinstance(allow, str | type) else allow)]
+        allow = [name, *as_list(allow)]
         recipe, changes = adapter.in_recipe(name, recipe, allow)
         folder = RunFolder(Path("runs", re.sub(r"\W+", "-", name)))
         return open_run(folder, load_recipe(recipe, [*changes, *pairs(overrides)], allow), step)

@@ -3,7 +3,6 @@
 import ctypes
 import platform
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
 
-from icl_lightning.config.merge import Config
+from icl_lightning.config.merge import Config, as_list
 from icl_lightning.core.contracts import Batch
 from icl_lightning.core.hardware import default_accelerator, has_fast_bfloat16, unusable_gpu
 from icl_lightning.core.stream import callbacks_of, check_epochs, check_trainer, refuse_callbacks
@@ -78,11 +77,8 @@ def build_trainer(recipe: Recipe, root: Path | None = None) -> Trainer:
         "logger": _given(given, "logger", Logger) or False,
         "enable_progress_bar": has_bar and given.get("enable_progress_bar", True),
     }
-    try:
+    with blaming("trainer", Exception):
         trainer = Trainer(**arguments | _hardware(arguments))
-    except Exception as error:
-        raise UsageError(f"trainer: {root_cause(error)}") from error
-
     with blaming("trainer.callbacks"):
         refuse_callbacks(trainer, _REFUSED_CALLBACKS, "cannot act in icl fit")
     has_epochs = given.get("max_epochs", -1) > 0
@@ -96,8 +92,7 @@ def build_trainer(recipe: Recipe, root: Path | None = None) -> Trainer:
 
 def _given(arguments: Config, key: str, kind: Any = object) -> list[Any]:
     """The objects of a kind under a key that takes one object or several."""
-    value = arguments.get(key, [])
-    return [item for item in (value if isinstance(value, Iterable) else [value]) if isinstance(item, kind)]
+    return [item for item in as_list(arguments.get(key)) if isinstance(item, kind)]
 
 
 def _check_keys(given: Config) -> None:

@@ -103,7 +103,7 @@ def train(training: Training) -> None:
         first.append(Compiler(task))
     wants_bar = recipe.config["trainer"].get("enable_progress_bar") is not False
     if wants_bar and trainer.is_global_zero and not trainer.progress_bar_callback:
-        first.append(StepProgress(step, recipe.max_steps))
+        first.append(StepProgress())
     last = [Tracker(recipe, step), TimeLimit(saver)]  # These read what the user's callbacks have done in a step.
     trainer.callbacks = first + trainer.callbacks + last  # type: ignore[attr-defined]
 

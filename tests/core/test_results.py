@@ -78,7 +78,7 @@ def test_a_row_keeps_seven_fields_and_carries_the_rest_through_lists_and_copies(
     assert len(first) == 7 and first == row("model", 3, 0.5)
     for copy in (first._replace(value=1), first.at(layer=1), pickle.loads(pickle.dumps(first))):
         assert Rows([copy]).table()[["layer", "examples"]].values.tolist() == [[1, 40]]
-    assert Report([first], labels=[{"x": "mine"}]).table().iloc[0].tolist()[:6] == ["mine", 1, *first[:4]]
+    assert Report([first.at(x="mine")]).table().iloc[0].tolist()[:6] == ["mine", 1, *first[:4]]
 
 
 def test_means_keep_coordinates_apart():

@@ -230,6 +230,13 @@ def test_of_too_many_attention_maps_a_few_layers_are_drawn_from_the_first_to_the
         any_family.attention(run, layer=list(range(11)))
 
 
+def test_layers_with_many_heads_are_drawn_in_as_many_as_fit(monkeypatch):
+    monkeypatch.setattr(any_family, "MAX_MAPS", 10)
+    task = icl.FunctionTask(dims=1, points=2)
+    report = any_family.attention(run_of(icl.Transformer(task.spec, layers=5, width=4, heads=4), task))
+    assert report.table().layer.unique().tolist() == [0, 4]
+
+
 def test_mistakes_are_named(wired):
     batch, lengths = pair("copy")[0], icl.ParityTask(length=5)
     for call, cause in [

@@ -145,7 +145,8 @@ def test_any_analysis_runs_over_the_kept_steps(tiny_run, tmp_path):
     expected = [norm(icl.load_run(tiny_run, step=step))[0].value for step in run.steps]
     (figure,) = report.figures.values()
     assert figure.axes[0].lines[0].get_xydata().tolist() == [[*each] for each in zip(run.steps, expected, strict=True)]
-    assert [row.coordinates for row in read_results(tmp_path / "norms/results.csv")] == report.labels
+    written = read_results(tmp_path / "norms/results.csv")
+    assert [row.coordinates for row in written] == [{"step": str(step)} for step in run.steps]
 
 
 @pytest.mark.parametrize("analysis", [["probe", "--of=latents", "--examples=16"], ["lens"], ["paths"]])

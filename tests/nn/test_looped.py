@@ -118,7 +118,7 @@ def test_convergence_can_watch_the_answer_alone(tokens):
     loop = Loop(lambda hidden, _: (1 + hidden) / 2, lambda hidden, _: 0 * hidden, start, present, present, answer)
     stops = [int(loop.run(icl.ConvergenceHalting(watch=watch, cap=20)).loops) for watch in ("all", "answer")]
     assert stops == [20, 10]
-    with pytest.raises(icl.UsageError, match="all or answer"):
+    with pytest.raises(icl.UsageError, match="Choose from: all, answer"):
         icl.ConvergenceHalting(watch="query")
 
 

@@ -69,6 +69,22 @@ def test_shifted_queries_equal_one_prompt_for_each_query(mixer):
         assert_close(model(batch)[:, k], model(batch._replace(inputs=prompt, queries=None))[:, k], atol=1e-4, rtol=1e-4)
 
 
+class Fading(icl.Positions):
+    def rotate(self, heads):
+        return heads * 0.8 ** torch.arange(heads.shape[2])[:, None]
+
+
+@pytest.mark.parametrize("tokens", ["plain", "paired", "interleaved"])
+@pytest.mark.parametrize("positions", [icl.LearnedPositions(), icl.RotaryPositions(), icl.ALiBiPositions(), Fading()])
+def test_a_shifted_query_has_the_place_of_the_token_that_it_stands_for(positions, tokens):
+    task = icl.FunctionTask(dims=3, points=6, queries=icl.OrthantExamples())
+    model = icl.Transformer(task.spec, positions=positions, tokens=tokens, init_std=0.3, **SMALL)
+    batch = task.batch("test", 0)
+    for k, found in enumerate(model(batch).unbind(dim=1)):
+        prompt = torch.cat([batch.inputs[:, :k], batch.queries[:, k : k + 1]], dim=1)
+        assert_close(found, model(batch._replace(inputs=prompt, queries=None))[:, k], atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("mixer", ["softmax", "linear", "delta"])
 def test_captured_queries_keys_and_values_make_the_heads(mixer):
     model = icl.Transformer(TASK.spec, mixer=mixer, positions=icl.RotaryPositions(), init_std=0.3, **SMALL)

@@ -134,14 +134,14 @@ def replaces_our_bar(kind, said):
 def stops_at_a_spike(kind, said):
     with pytest.raises(TrainingSpikeException):
         short(kind(warmup=1, atol=1e-9, rtol=1e-9))
-    assert RunFolder("run").status().state == "failed" and Path("run/skip_batches.json").exists()
+    assert RunFolder("run").state() == "failed" and Path("run/skip_batches.json").exists()
 
 
 @effect_of("Timer")
 def stops_the_run_for_now(kind, said):
     with pytest.raises(RunFailed, match="time limit"):
         short(kind("00:00:00:00"))
-    assert RunFolder("run").status().state == "stopped" and short(kind("01:00:00:00")).step == 4
+    assert RunFolder("run").state() == "stopped" and short(kind("01:00:00:00")).step == 4
 
 
 @effect_of("WeightAveraging", "EMAWeightAveraging")
@@ -179,7 +179,8 @@ def test_a_run_that_was_stopped_early_is_finished_and_never_trains_on():
         return callbacks.EarlyStopping("validation/error", min_delta=1e9, patience=1)
 
     run = short(stopping(), max_steps=8, val_check_interval=1, min_steps=4)
-    assert run.step == 4 and RunFolder("run").status() == ("finished", "A callback ended training at step 4.")
+    assert run.step == 4 and RunFolder("run").state() == "finished"
+    assert RunFolder("run").read_record()["reason"] == "A callback ended training at step 4."
     for killed_at in (4, 3, 1):  # While it evaluates, while only min_steps keeps it going, and before the decision.
         kill_at(killed_at)
         again = short(stopping(), max_steps=8, val_check_interval=1, min_steps=4)
@@ -206,7 +207,7 @@ def test_a_new_patience_acts_on_a_resume():
 def test_early_stopping_for_a_fault_is_no_success(arguments, state, cause):
     with pytest.raises(RunFailed, match=cause):
         short(callbacks.EarlyStopping(**arguments))
-    assert RunFolder("run").status().state == state and cause in RunFolder("run").status().reason
+    assert RunFolder("run").state() == state and cause in RunFolder("run").read_record()["reason"]
 
 
 def from_csv():

@@ -110,7 +110,7 @@ def with_small_memory(from_step):
 def test_too_large_a_batch_says_what_to_lower_and_the_corrected_command_runs(icl, where, step):
     line = ["fit", "--recipe=tiny.yaml", where, "--checkpoints.keep_every=100", *with_small_memory(step)]
     assert f"Out of memory at step {step}. Lower data.batch_size, now 12" in icl(*line, status=1).err
-    assert RunFolder("run").status().state == "out of memory"
+    assert RunFolder("run").state() == "out of memory"
     icl(*line, "--data.batch_size=6")
     assert len(json.loads(Path("run/run.json").read_text())["training"]) == 1
     assert "already holds a run" in icl(*LINE, status=2).err

@@ -47,7 +47,8 @@ def test_a_signal_saves_and_fails_and_the_resume_is_exact(icl, stop, tiny_run, n
     assert "icl fit --resume run" in stop(step, number=number).err
     assert checkpoint("run")["global_step"] == step
     assert not Path("run/results.csv").exists()
-    assert RunFolder("run").status() == ("stopped", f"Stopped by {number.name} at step {step}, and saved.")
+    assert RunFolder("run").state() == "stopped"
+    assert RunFolder("run").read_record()["reason"] == f"Stopped by {number.name} at step {step}, and saved."
     icl("fit", "--resume=run", "--allow=stopper")
     assert json.loads(Path("run/run.json").read_text())["status"] == "finished"
     assert_same_weights("run", tiny_run)
@@ -161,13 +162,14 @@ def test_results_never_come_with_the_weights_of_an_earlier_step(icl, tiny_run, l
 def test_a_refusal_is_recorded_only_where_a_status_is_awaited(icl):
     leaking = [*LINE, "--model.mask=FullMask"]
     icl(*leaking, status=2)
-    assert not Path("run").exists() and RunFolder("run").status().state == "waiting"
+    assert not Path("run").exists() and RunFolder("run").state() == "waiting"
     for line, state, reason in ((leaking, "leaks", "can see the answer"), ([*LINE, "--sed=1"], "failed", "sed")):
         RunFolder("run").await_run()
         icl(*line, status=2)
-        assert RunFolder("run").status().state == state and reason in RunFolder("run").status().reason
+        assert RunFolder("run").state() == state and reason in RunFolder("run").read_record()["reason"]
     icl(*LINE, "--trainer.max_steps=1")
-    assert RunFolder("run").status() == ("finished", "")
+    assert RunFolder("run").state() == "finished"
+    assert RunFolder("run").read_record()["reason"] == ""
 
 
 def test_a_run_that_another_process_starts_after_the_plan_is_left_alone(icl, monkeypatch, tiny_run):
@@ -227,7 +229,7 @@ def test_a_diverged_run_fails_and_keeps_only_finite_weights(icl, interval):
     flags = ["--model.optimizer.adam_lr=1e30", "--checkpoints.every=1", f"--trainer.log_every_n_steps={interval}"]
     assert "diverged" in icl(*LINE, *flags, status=1).err
     assert all(tensor.isfinite().all() for tensor in weights("run").values())
-    assert RunFolder("run").status().state == "diverged"
+    assert RunFolder("run").state() == "diverged"
     assert not Path("run/results.csv").exists()
 
 

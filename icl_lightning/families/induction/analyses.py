@@ -47,12 +47,12 @@ def induction(run: Run, *, evaluation: str | None = None, examples: int | None =
     Args:
         evaluation: The recipe's evaluation whose sequences are used. By default, the standard one.
         examples: Validation sequences to score the heads on, and test sequences to ablate them on. By default 512, or
-            the evaluation's if it has fewer. Rows of over 512 positions get fewer still.
+            the evaluation's if it has fewer. Rows of over 512 positions get fewer still. A file is scored whole.
     """
     setup = run.setup(evaluation)
     task, model, *_ = setup
     if examples is None:
-        examples = min(512, setup.examples or 512, math.ceil(_USUAL_WEIGHTS / task.spec.max_length**2))
+        examples = setup.at_most(min(512, math.ceil(_USUAL_WEIGHTS / task.spec.max_length**2)))
     if task.spec.inputs != "tokens" and not isinstance(task, BurstyTask):
         raise UsageError(f"This analysis needs tokens or a BurstyTask, but {type(task).__name__} has vectors.")
     scores, mean_outputs = _score_heads(model, task, examples)

@@ -29,9 +29,8 @@ class Carry(Recorded):
     """
 
     def __init__(self, *, steps: int = 16, exploration: float = 0.1) -> None:
-        check_range("steps", steps, 2, 100_000)
-        check_range("exploration", exploration, 0, 1)
-        self.steps, self.exploration = steps, exploration
+        self.steps = check_range("steps", steps, 2, 100_000)
+        self.exploration = check_range("exploration", exploration, 0, 1)
 
     def refill(self, carried: Carried | None, batch: Batch, step: int, padding: int | None) -> tuple[Batch, Carried]:
         """This step's examples, and their slots. A free slot takes the batch's example in its place, at `age` 0."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from icl_lightning.config.describe import Recorded
-from icl_lightning.errors import UsageError, check_range
+from icl_lightning.errors import UsageError, check_choice, check_range
 
 MAX_LOOPS = 10**9
 
@@ -51,14 +51,10 @@ class HaltingRule(Recorded, nn.Module, ABC):
 
     def __init__(self, *, cap: int | None = None, cap_per_position: float | None = None) -> None:
         super().__init__()
-        self.cap = cap
-        if cap is not None:
-            check_range("cap", cap, 1, MAX_LOOPS)
-        if cap_per_position is not None:
-            if cap is not None:
-                raise UsageError("cap_per_position cannot act beside a cap. Give one of them.")
-            check_range("cap_per_position", cap_per_position, 1e-3, 1000)
-            self.cap_per_position = cap_per_position
+        if cap is not None and cap_per_position is not None:
+            raise UsageError("cap_per_position cannot act beside a cap. Give one of them.")
+        self.cap = check_range("cap", cap, 1, MAX_LOOPS)
+        self.cap_per_position = check_range("cap_per_position", cap_per_position, 1e-3, 1000) or self.cap_per_position
 
     @abstractmethod
     def doubt(self, state: LoopState) -> Tensor:
@@ -88,12 +84,6 @@ class HaltingRule(Recorded, nn.Module, ABC):
     def stops_positions(self, reveals_answers: bool) -> bool:
         """Whether each position stops by itself, given the task's `Spec.reveals_answers`."""
         return reveals_answers if self.per is None else self.per == "position"
-
-
-def checked_per(per: str | None, *others: str | None) -> str | None:
-    if per not in ("example", "position", *others):
-        raise UsageError(f"per must be one of {['example', 'position', *others]}, but is {per!r}.")
-    return per
 
 
 def prefer_later(state: LoopState) -> Tensor:
@@ -129,8 +119,7 @@ class FixedHalting(HaltingRule):
     """
 
     def __init__(self, loops: int) -> None:
-        check_range("loops", loops, 1, MAX_LOOPS)
-        super().__init__(cap=loops)
+        super().__init__(cap=check_range("loops", loops, 1, MAX_LOOPS))
 
     def doubt(self, state: LoopState) -> Tensor:
         return prefer_later(state)
@@ -145,7 +134,7 @@ class ConfidenceHalting(HaltingRule):
 
     def __init__(self, *, per: Literal["batch", "example", "position"] = "batch", **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.per = checked_per(per, "batch")
+        self.per = check_choice("per", per, ("batch", "example", "position"))
 
     def doubt(self, state: LoopState) -> Tensor:
         if state.outputs.shape[-1] == 1:
@@ -178,13 +167,11 @@ class ConvergenceHalting(HaltingRule):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("tolerance", tolerance, 0)
-        if watch not in ("all", "answer"):
-            raise UsageError(f"watch must be all or answer, but is '{watch}'.")
+        self.tolerance = check_range("tolerance", tolerance, 0)
+        self.watch = check_choice("watch", watch, ("all", "answer"))
         if watch == "all" and per == "position":
             raise UsageError("watch=all cannot act with per=position, where each position sees only itself.")
-        self.tolerance, self.watch = tolerance, watch
-        self.per = "example" if watch == "all" else checked_per(per, None)
+        self.per = "example" if watch == "all" else check_choice("per", per, ("example", "position", None))
 
     def evidence(self, state: LoopState) -> Tensor:
         return (state.hidden - state.previous).norm(dim=(1, 2))

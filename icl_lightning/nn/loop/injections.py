@@ -35,9 +35,8 @@ class Injection(Recorded, nn.Module, ABC):
 
     def __init__(self, *, start: Start = "zero", noise: float = 0.0) -> None:
         super().__init__()
-        check_choice("start", start, get_args(Start))
-        check_range("noise", noise, 0)
-        self.start, self.noise = start, noise
+        self.start = check_choice("start", start, get_args(Start))
+        self.noise = check_range("noise", noise, 0)
         self.caches = not noise and start != "random"  # Each pass draws anew, for the earlier tokens too.
 
     def build(self, width: int) -> None:
@@ -120,8 +119,7 @@ class NestedInjection(Injection):
 
     def __init__(self, *, inner: int = 6, start: Start = "zero", noise: float = 0.0) -> None:
         super().__init__(start=start, noise=noise)
-        check_range("inner", inner, 1, 1000)
-        self.inner = inner
+        self.inner = check_range("inner", inner, 1, 1000)
 
     def forward(self, backbone: Backbone, embedded: Tensor, *state: Tensor) -> tuple[Tensor, Tensor]:
         answer, scratch = state

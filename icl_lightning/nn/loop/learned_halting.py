@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icl_lightning.core.hardware import full_precision
-from icl_lightning.errors import UsageError, check_range
-from icl_lightning.nn.loop.halting import HaltingRule, LoopState, at_positions, checked_per, prefer_later
+from icl_lightning.errors import UsageError, check_choice, check_range
+from icl_lightning.nn.loop.halting import HaltingRule, LoopState, at_positions, prefer_later
 
 
 class Trajectory(NamedTuple):
@@ -88,7 +88,7 @@ class _StopHead(TrainableHalting):
 
     def __init__(self, *, per: Literal["example", "position"] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.per = checked_per(per, None)
+        self.per = check_choice("per", per, ("example", "position", None))
 
     def build(self, width: int) -> None:
         self.head = nn.Linear(width, 1)
@@ -113,8 +113,7 @@ class LearnedHalting(_StopHead):
 
     def __init__(self, *, weight: float = 0.3, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_range("weight", weight, 0)
-        self.weight = weight
+        self.weight = check_range("weight", weight, 0)
 
     def loss(self, trajectory: Trajectory) -> Tensor:
         self._refuse_carried(trajectory)
@@ -136,9 +135,9 @@ class CorrectnessHalting(_StopHead):
 
     def __init__(self, *, weight: float = 0.5, threshold: float = 0.5, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_range("weight", weight, 0)
+        self.weight = check_range("weight", weight, 0)
         check_range("threshold", threshold, 1e-6, 1 - 1e-6)
-        self.weight, self.least_logit = weight, math.log(threshold / (1 - threshold))
+        self.least_logit = math.log(threshold / (1 - threshold))
 
     def forward(self, hidden: Tensor, answer: Tensor) -> Tensor:
         return super().forward(hidden, answer) - self.least_logit
@@ -166,9 +165,8 @@ class PonderHalting(_StopHead):
 
     def __init__(self, *, weight: float = 0.01, prior: float = 0.1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_range("weight", weight, 0)
-        check_range("prior", prior, 1e-6, 1 - 1e-6)
-        self.weight, self.prior = weight, prior
+        self.weight = check_range("weight", weight, 0)
+        self.prior = check_range("prior", prior, 1e-6, 1 - 1e-6)
 
     def loss(self, trajectory: Trajectory) -> Tensor:
         self._refuse_carried(trajectory)

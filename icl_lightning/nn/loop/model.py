@@ -62,16 +62,14 @@ class LoopedModel(SequenceModel):
         **kwargs: Any,
     ) -> None:
         super().__init__(spec, **kwargs)
-        if gradient_window is not None:
-            check_range("gradient_window", gradient_window, 1)
-        check_range("loss_window", loss_window, 1, gradient_window or float("inf"))
-        check_range("hold", hold, 0, MAX_TRAINING_LOOPS)
+        self.gradient_window = check_range("gradient_window", gradient_window, 1)
+        self.loss_window = check_range("loss_window", loss_window, 1, gradient_window or float("inf"))
+        self.hold = check_range("hold", hold, 0, MAX_TRAINING_LOOPS)
         if loss_window > 1 and getattr(halting, "replaces_loss", False):
             raise UsageError(f"loss_window cannot act under {type(halting).__name__}, which weighs every loop.")
         self.injection = as_injection(injection).built(self.read_out.in_features)
         self.halting = halting.built(self.injection.parts * self.read_out.in_features)
         self.loops, self.carry, self.checkpointing = loops, carry, checkpointing
-        self.gradient_window, self.loss_window, self.hold = gradient_window, loss_window, hold
 
     def hidden_matrices(self) -> list[nn.Parameter]:
         stop_head = set(self.halting.parameters())

@@ -42,8 +42,7 @@ class FixedLoops(LoopSchedule):
     """
 
     def __init__(self, loops: int) -> None:
-        check_range("loops", loops, 1, MAX_TRAINING_LOOPS)
-        self.loops = loops
+        self.loops = check_range("loops", loops, 1, MAX_TRAINING_LOOPS)
 
     def counts(self, batch: Batch, step: int) -> int:
         return self.loops
@@ -59,9 +58,8 @@ class TaskLoops(LoopSchedule):
     """
 
     def __init__(self, extra: int = 0, astray: float = 0.0) -> None:
-        check_range("extra", extra, 0, MAX_TRAINING_LOOPS)
-        check_range("astray", astray, 0, 1)
-        self.extra, self.astray = extra, astray
+        self.extra = check_range("extra", extra, 0, MAX_TRAINING_LOOPS)
+        self.astray = check_range("astray", astray, 0, 1)
 
     def counts(self, batch: Batch, step: int) -> Tensor:
         if batch.loops is None:
@@ -86,8 +84,7 @@ class ProportionalLoops(LoopSchedule):
     """
 
     def __init__(self, per_position: float = 1.0) -> None:
-        check_range("per_position", per_position, 1e-3, 1000)
-        self.per_position = per_position
+        self.per_position = check_range("per_position", per_position, 1e-3, 1000)
 
     def counts(self, batch: Batch, step: int) -> Tensor:
         positions = batch.scored.cumsum(dim=-1).argmax(dim=-1) + 1
@@ -108,11 +105,10 @@ class RampedLoops(LoopSchedule):
     """
 
     def __init__(self, start: int, end: int, increment: int = 2, every: int = 500) -> None:
-        check_range("start", start, 1, MAX_TRAINING_LOOPS)
-        check_range("end", end, start, MAX_TRAINING_LOOPS)
-        check_range("increment", increment, 1)
-        check_range("every", every, 1)
-        self.start, self.end, self.increment, self.every = start, end, increment, every
+        self.start = check_range("start", start, 1, MAX_TRAINING_LOOPS)
+        self.end = check_range("end", end, start, MAX_TRAINING_LOOPS)
+        self.increment = check_range("increment", increment, 1)
+        self.every = check_range("every", every, 1)
 
     def counts(self, batch: Batch, step: int) -> int:
         return min(self.start + step // self.every * self.increment, self.end)
@@ -127,9 +123,8 @@ class RandomLoops(LoopSchedule):
     """
 
     def __init__(self, least: int, most: int) -> None:
-        check_range("least", least, 1, MAX_TRAINING_LOOPS)
-        check_range("most", most, least, MAX_TRAINING_LOOPS)
-        self.least, self.most = least, most
+        self.least = check_range("least", least, 1, MAX_TRAINING_LOOPS)
+        self.most = check_range("most", most, least, MAX_TRAINING_LOOPS)
 
     def counts(self, batch: Batch, step: int) -> Tensor | int:
         return _whole(_draw(self.least, self.most, batch.seed, step)[0])
@@ -148,10 +143,9 @@ class PoissonLoops(LoopSchedule):
     """
 
     def __init__(self, mean: int = 32, spread: float = 0.5, most: int | None = None) -> None:
-        check_range("mean", mean, 2, MAX_TRAINING_LOOPS // 4)
-        check_range("spread", spread, 0, 3)
-        self.mean, self.spread, self.most = mean, spread, 4 * mean if most is None else most
-        check_range("most", self.most, mean, MAX_TRAINING_LOOPS)
+        self.mean = check_range("mean", mean, 2, MAX_TRAINING_LOOPS // 4)
+        self.spread = check_range("spread", spread, 0, 3)
+        self.most = check_range("most", most, mean, MAX_TRAINING_LOOPS) or 4 * mean
 
     def counts(self, batch: Batch, step: int) -> Tensor | int:
         return _whole((1 + _draw_poisson(self.mean - 1, self.spread, batch.seed, step)).clamp(max=self.most))
@@ -168,8 +162,7 @@ class ProgressiveLoops(LoopSchedule):
     """
 
     def __init__(self, most: int) -> None:
-        check_range("most", most, 1, MAX_TRAINING_LOOPS)
-        self.most = most
+        self.most = check_range("most", most, 1, MAX_TRAINING_LOOPS)
 
     def counts(self, batch: Batch, step: int) -> Tensor | int:
         return _whole(_draw(0, self.most - 1, batch.seed, step)[0] + self.window(batch, step))

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from icl_lightning.config.allow import Allow
 from icl_lightning.config.merge import flatten
 from icl_lightning.config.read import Overrides, shipped_recipes
 from icl_lightning.core.contracts import Batch
@@ -49,7 +50,7 @@ def compare(
     out: Path | str | None = None,
     index: int | None = None,
     jobs: int | None = None,
-    allow: Sequence[str] = (),
+    allow: Allow = (),
     progress: Progress = print,
 ) -> Summary:
     """Train each variant on each recipe, and write a report card. The same call finishes an interrupted comparison.

@@ -78,7 +78,7 @@ class Member:
         return changed_condition(folder, self.recipe(), self.trainer().precision)
 
     def is_done(self) -> bool:
-        return not self.mismatch(thorough=True) and self.folder.status().state == "finished"
+        return not self.mismatch(thorough=True) and self.folder.state() == "finished"
 
     def prepare(self) -> str | None:
         """Make the folder ready for the job. A run that does not match is moved aside, and the message says why."""
@@ -94,7 +94,7 @@ class Member:
         return message
 
     def outcome(self) -> Outcome:
-        state = "waiting" if self.mismatch() else self.folder.status().state
+        state = "waiting" if self.mismatch() else self.folder.state()
         if state == "finished" and not self.failed:
             return Outcome(self.labels, OK, self.folder.rows(), self.folder.read_record())
         if state in ("finished", "waiting", "running"):  # A process that is killed cannot record how it ended.

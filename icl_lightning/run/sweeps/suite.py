@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 
+from icl_lightning.config.allow import Allow
+from icl_lightning.config.merge import as_list
 from icl_lightning.config.read import Config, Overrides, shipped_recipes
 from icl_lightning.config.yaml_text import read_mapping
 from icl_lightning.errors import UsageError, check_range, suggest
@@ -13,7 +15,7 @@ from icl_lightning.run.results import Verdict, judge
 from icl_lightning.run.sweeps.grids import MAX_MEMBERS
 from icl_lightning.run.sweeps.sweep import Progress, Sweep, run_sweeps
 
-Recipes = Sequence[str | Path] | str | Path
+Recipes = Sequence[str | Path] | str | Path | None
 
 
 def read_suite(suite: str | Path) -> tuple[list[str | Path], dict[str, Config]]:
@@ -27,10 +29,10 @@ def read_suite(suite: str | Path) -> tuple[list[str | Path], dict[str, Config]]:
     raise UsageError(f"{path} must hold two keys: `recipes`, a list, and `variants`, names with their settings.")
 
 
-def load_recipes(names: Recipes, settings: list, allow: Sequence[str]) -> dict[str, Recipe]:
+def load_recipes(names: Recipes, settings: list, allow: Allow) -> dict[str, Recipe]:
     """Recipes that will each have a folder under one root."""
     loaded: dict[str, Recipe] = {}
-    for name in [names] if isinstance(names, str | Path) else names:
+    for name in as_list(names):
         recipe = load_recipe(name, settings, allow)
         if any(other.source.name == recipe.source.name for other in loaded.values()):
             raise UsageError(f"Two recipes would share the folder '{recipe.source.name}'. Rename one.")
@@ -61,7 +63,7 @@ def reproduce(
     seeds: int = 1,
     out: Path | str | None = None,
     jobs: int | None = None,
-    allow: Sequence[str] = (),
+    allow: Allow = (),
     progress: Progress = print,
 ) -> dict[str, dict[int, list[Verdict]]]:
     """Sweep recipes over seeds, and return each one's verdicts by seed. A run that fails meets no bound.

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from icl_lightning.config.allow import Allow
 from icl_lightning.config.merge import flatten
 from icl_lightning.config.read import Config, Overrides, read_recipe, shipped_recipes
 from icl_lightning.core.evaluation import directions
@@ -33,7 +34,7 @@ def sweep(
     out: Path | str | None = None,
     index: int | None = None,
     jobs: int | None = None,
-    allow: Sequence[str] = (),
+    allow: Allow = (),
     progress: Progress = print,
 ) -> SweepResults:
     """Run every combination of the grid's values, and merge the results. The same call finishes an interrupted sweep.
@@ -67,8 +68,7 @@ def chosen(items: Sequence[Any], index: int | None) -> Sequence[Any]:
     """All of them, or the one that `--index` names."""
     if index is None:
         return items
-    check_range("--index", index, 0, len(items) - 1)
-    return [items[index]]
+    return [items[check_range("--index", index, 0, len(items) - 1)]]
 
 
 class Sweep:
@@ -152,8 +152,7 @@ def _share_machine(members: Sequence[Member], at_once: int | None) -> list[tuple
 
     Finished members count too, so that a resumed one gets the same threads, and so rounds the same way.
     """
-    if at_once is not None:
-        check_range("--jobs", at_once, 1)
+    check_range("--jobs", at_once, 1)
     groups, shared = defaultdict(list), []
     for member in members:
         config = flatten(member.config)

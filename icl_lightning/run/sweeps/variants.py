@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from icl_lightning.config.merge import arguments_of, flatten, merge
+from icl_lightning.config.allow import Allow, is_import_path
+from icl_lightning.config.merge import arguments_of, as_list, flatten, merge
 from icl_lightning.config.read import Config, Overrides
 from icl_lightning.config.yaml_text import read_mapping
 from icl_lightning.core.task import Task
@@ -22,8 +23,9 @@ _VARIANT_KEYS = ("model", "compile", "description", "trainer.gradient_clip", "tr
 
 def named_variants(variants: Variants, of_suite: dict[str, Config]) -> dict[str, Config]:
     """Each variant's settings by its name. A suite's come first, unless some of them are named."""
-    variants = [variants] if isinstance(variants, str | Path) else variants
-    given = variants.items() if isinstance(variants, Mapping) else [_variant(text, of_suite) for text in variants]
+    given = (
+        variants.items() if isinstance(variants, Mapping) else [_variant(text, of_suite) for text in as_list(variants)]
+    )
     if of_suite.keys().isdisjoint(dict(given)):
         given = [*of_suite.items(), *given]
     if not given:
@@ -61,7 +63,7 @@ def with_arguments(own: Config, recipe: Recipe, changes: Overrides) -> Config:
     return merge({"model": {"init_args": arguments}}, own) if "model" in flatten(own) else own
 
 
-def with_equal_flops(named: dict[str, Config], name: str, settings: list, allow: Sequence[str]) -> dict[str, Config]:
+def with_equal_flops(named: dict[str, Config], name: str, settings: list, allow: Allow) -> dict[str, Config]:
     """No variant gets fewer steps than the recipe has, so each reaches the end of a curriculum."""
     recipes = {key: load_recipe(name, [*settings, *own.items()], allow) for key, own in named.items()}
 
@@ -90,7 +92,7 @@ def _variant(given: Any, of_suite: dict[str, Config]) -> tuple[str, Overrides]:
         return path.stem, read_mapping(path)
     if text.lower() in _MIXERS:
         return text.lower(), {"model.mixer": text.lower()}
-    if not all(map(str.isidentifier, text.split("."))) or (text.islower() and "." not in text):
+    if not is_import_path(text) or (text.islower() and "." not in text):
         hint = suggest(text, [*_MIXERS, *of_suite])
         raise UsageError(f"'{text}' is not a mixer's short name or import path, nor a .yaml file. {hint}")
     return text, {"model.mixer": {"class_path": text}}

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from helpers import run_of
@@ -5,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import icl_lightning as icl
+from icl_lightning.core.setup import Setup
 from icl_lightning.families.induction.analyses import _role_keys, induction
 
 SIZE = 9  # Symbols, positions, and the channels of a head.
@@ -120,3 +123,12 @@ def test_long_rows_get_fewer_examples_unless_more_are_asked_for(monkeypatch):
     task = icl.MarkovTask(length=8)
     model = icl.Transformer(task.spec, layers=1, width=8, heads=2)
     assert [set(circuit(model, task, asked).table().examples) for asked in (None, 20)] == [{10}, {20}]
+
+
+def test_a_test_file_is_ablated_on_whole_however_long_its_rows(monkeypatch):
+    monkeypatch.setattr("icl_lightning.families.induction.analyses._USUAL_WEIGHTS", 10 * 8**2)
+    tokens = torch.randint(4, (200, 9), generator=icl.generator(0))
+    task = icl.DatasetTask(inputs=tokens[:, :-1], targets=tokens[:, 1:], held_out_share=1)
+    model = icl.Transformer(task.spec, layers=1, width=8, heads=2)
+    run = SimpleNamespace(setup=lambda _: Setup(task, model, {}, examples=None))
+    assert set(induction(run).table().query("metric == 'accuracy'").examples) == {200}
