@@ -8,18 +8,15 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any, get_type_hints
 
-import docstring_parser
 import typer
 from typer.core import TyperGroup
 
 import icl_lightning as icl
-from icl_lightning.core.rows import Row
-from icl_lightning.errors import UsageError
-from icl_lightning.report.results_file import Report, TextTable
+from icl_lightning.errors import UsageError, blaming
 from icl_lightning.run.folder import RunFolder
 
-from .options import Allow, NewFolder, Recipe, Run, import_libraries
-from .printing import print_counts, print_results, print_table, quoted, say
+from .options import Allow, Documented, NewFolder, Recipe, Run, import_libraries
+from .printing import print_report
 
 # Importing the analyses takes seconds, so the help has its own list. A test holds it to the functions.
 HELP = """Look inside a trained model. Name one of these analyses, or a function of your own as module.function.
@@ -96,26 +93,21 @@ def _command(name: str, function: Callable, takes_run: bool) -> Any:
         if step is not None and not step.isdecimal() and step.lower() != "all":
             raise UsageError(f"--step takes a whole number or 'all', but got '{step}'.")
         step = step and (int(step) if step.isdecimal() else "all")
-        run = icl.load_run(_run, allow=allow or [], recipe=recipe) if recipe else _run
-        _print_report(icl.analyze(function, run, step=step, allow=allow or [], **options))
+        run = icl.load_run(_run, allow=allow, recipe=recipe) if recipe else _run
+        print_report(icl.analyze(function, run, step=step, allow=allow, **options))
 
-    docstring = docstring_parser.parse(function.__doc__ or "")
-    own = _own_parameters(
-        function, takes_run, {argument.arg_name: argument.description for argument in docstring.params}
-    )
+    own = _own_parameters(function, takes_run)
     run, *others = inspect.signature(command).parameters.values()
     parameters = [run, *own, *others] if takes_run else [*own, *others[-2:]]
     vars(call)["__signature__"] = inspect.Signature(parameters)
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
-    app.command(name, help=docstring.description)(call)
-    try:
+    app.command(name, cls=Documented, help=function.__doc__ or "")(call)
+    with blaming(f"'{name}' has an argument that cannot be typed as an option", RuntimeError, AssertionError):
         return typer.main.get_command(app)
-    except (RuntimeError, AssertionError) as error:
-        raise UsageError(f"'{name}' has an argument that cannot be typed as an option. {error}.") from error
 
 
-def _own_parameters(function: Callable, takes_run: bool, helps: dict[str, str | None]) -> Iterator[Parameter]:
+def _own_parameters(function: Callable, takes_run: bool) -> Iterator[Parameter]:
     """Those after the run. A positional one without a default is an argument, and any other is an option."""
     for own in list(inspect.signature(function).parameters.values())[takes_run:]:
         if own.name in ("recipe", "step", "out", "allow", "help"):
@@ -129,19 +121,4 @@ def _own_parameters(function: Callable, takes_run: bool, helps: dict[str, str | 
         holder: Any = SimpleNamespace(__annotations__={"type": annotation})
         annotation = get_type_hints(holder, inspect.unwrap(function).__globals__)["type"]
         kind = typer.Option if own.kind == own.KEYWORD_ONLY or own.default is not own.empty else typer.Argument
-        yield own.replace(kind=own.KEYWORD_ONLY, annotation=Annotated[annotation, kind(help=helps.get(own.name))])
-
-
-def _print_report(report: Report) -> None:
-    printed = report.rows if report.printed is None else report.printed
-    for item in printed:
-        if isinstance(item, TextTable):
-            print_table(*item)
-        elif not isinstance(item, Row):
-            say(item)
-    print_results([item for item in printed if isinstance(item, Row)], report.axis or "x")
-    print_counts(report.table())
-    if report.path is not None:
-        say(f"Results and figures are in {quoted(report.path)}")
-    elif not printed:
-        say("The analysis returned no rows, so nothing was written.")
+        yield own.replace(kind=own.KEYWORD_ONLY, annotation=Annotated[annotation, kind()])

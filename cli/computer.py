@@ -13,7 +13,7 @@ import typer
 import icl_lightning as icl
 from icl_lightning import RunFailed, UsageError, check_range
 from icl_lightning.config.merge import Config
-from icl_lightning.families.computer import DEFAULT_BITS, DEFAULT_LARGEST, DEFAULT_STEPS, MAX_STEPS
+from icl_lightning.families.computer import DEFAULT_STEPS, MAX_STEPS
 
 from .options import DecimalComma, Header, Labels
 from .printing import print_table, printable, quoted, say
@@ -45,25 +45,33 @@ def compute(
     header: Header = None,
     labels: Labels = None,
     decimal_comma: DecimalComma = None,
-    esolang: Annotated[
-        bool, typer.Option("--esolang", help="SUBLEQ: the Esolang wiki's assembly, where ? is the word's own address.")
-    ] = False,
-    bits: Annotated[int | None, typer.Option(help=f"SUBLEQ: the width of a word. [default: {DEFAULT_BITS}]")] = None,
-    memory: Annotated[
-        int | None, typer.Option(help="SUBLEQ: cells. By default 256, or enough for the program.")
-    ] = None,
-    size: Annotated[int | None, typer.Option(help="FLEQ: the side of an operand. By default, enough.")] = None,
-    largest: Annotated[
-        float | None, typer.Option(help=f"FLEQ: the largest product. Errors grow with it. [default: {DEFAULT_LARGEST}]")
-    ] = None,
-    max_steps: Annotated[int, typer.Option(help="Stop a program that has not halted by then.")] = DEFAULT_STEPS,
-    as_json: Annotated[bool, typer.Option("--json", help="Print steps, halted, memory and output as JSON.")] = False,
-    trace: Annotated[bool, typer.Option("--trace", help="Print each step, on standard error.")] = False,
-    figure: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw a step, as a new PNG, PDF or SVG.")] = None,
-    figure_step: Annotated[int, typer.Option(help="The step to draw.")] = 1,
-    source: Annotated[bool, typer.Option("--source", help="Print the program, and stop.")] = False,
+    esolang: bool = False,
+    bits: int | None = None,
+    memory: int | None = None,
+    size: int | None = None,
+    largest: float | None = None,
+    max_steps: int = DEFAULT_STEPS,
+    as_json: Annotated[bool, typer.Option("--json")] = False,
+    trace: bool = False,
+    figure: Path | None = None,
+    figure_step: int = 1,
+    source: bool = False,
 ) -> None:
-    """Run a SUBLEQ or FLEQ program on a transformer whose weights are constructed, one forward pass a step."""
+    """Run a SUBLEQ or FLEQ program on a transformer whose weights are constructed, one forward pass a step.
+
+    Args:
+        esolang: For SUBLEQ, read the Esolang wiki's assembly, where ? is the word's own address.
+        bits: For SUBLEQ, the width of a word. By default, 16.
+        memory: For SUBLEQ, the cells. By default 256, or enough for the program.
+        size: For FLEQ, the side of an operand. By default, enough.
+        largest: For FLEQ, the largest product. Errors grow with it. By default, 100,000.
+        max_steps: Stop a program that has not halted by then.
+        as_json: Print steps, halted, memory and output as JSON.
+        trace: Print each step, on standard error.
+        figure: Draw a step, as a new PNG, PDF or SVG file.
+        figure_step: The step to draw.
+        source: Print the program, and stop.
+    """
     if name is None:
         return print_table(["program", "language", "description"], (program[:3] for program in icl.list_programs()))
     if source:

@@ -1,9 +1,5 @@
 """`icl generate`."""
 
-from typing import Annotated
-
-import typer
-
 import icl_lightning as icl
 
 from .options import Allow, Run, Step, import_libraries
@@ -12,21 +8,27 @@ from .printing import say
 
 def generate(
     run: Run,
-    query: Annotated[str, typer.Argument(metavar="QUERY", help="Such as 1011 or 11+01.")],
-    samples: Annotated[int, typer.Option(help="Write so many times.")] = 1,
-    temperature: Annotated[
-        float | None, typer.Option(help="With 0, take the likeliest tokens. By default 0, or 1 for several samples.")
-    ] = None,
-    seed: Annotated[int, typer.Option(help="Seeds the samples, and any noise in the model.")] = 0,
-    max_tokens: Annotated[int | None, typer.Option(help="The most to write. By default, what the task needs.")] = None,
+    query: str,
+    samples: int = 1,
+    temperature: float | None = None,
+    seed: int = 0,
+    max_tokens: int | None = None,
     step: Step = None,
     allow: Allow = None,
 ) -> None:
-    """Print what a model writes for a query of yours, and its final answer."""
+    """Print what a model writes for a query of yours, and its final answer.
+
+    Args:
+        query: Such as 1011 or 11+01.
+        samples: Write so many times.
+        temperature: With 0, take the likeliest tokens. By default 0, or 1 for several samples.
+        seed: Seeds the samples, and any noise in the model.
+        max_tokens: The most to write. By default, what the task needs.
+    """
     import_libraries()
     from icl_lightning.core.sampling import answer_query
 
-    task, model, *_ = icl.load_run(run, step=step, allow=allow or []).setup()
+    task, model, *_ = icl.load_run(run, step=step, allow=allow).setup()
     temperature = float(samples > 1) if temperature is None else temperature
     for written, answer in answer_query(model, task, query, samples, temperature, seed, max_tokens):
         say(f"Written: {written}")

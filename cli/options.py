@@ -3,11 +3,16 @@
 import gc
 import re
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import docstring_parser
 import typer
+from typer.core import TyperCommand
+
+from icl_lightning.errors import Number, blaming
 
 
 def _with_typed_models(names: list[str] | None) -> list[str]:
@@ -16,9 +21,10 @@ def _with_typed_models(names: list[str] | None) -> list[str]:
 
 
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, pretrained:NAME, or hf:NAME.")]
-Recipe = Annotated[str | None, typer.Option(metavar="NAME|FILE", help="For hf:NAME, the task and the evaluations.")]
+RecipeToRun = Annotated[str, typer.Option(help="A name or a file. See: icl recipes")]
+Recipe = Annotated[str | None, typer.Option(help="For hf:NAME, the recipe that gives the task and the evaluations.")]
 Step = Annotated[int | None, typer.Option(help="Use the checkpoint kept at this step, not the latest.")]
-NewFolder = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder. By default, in the run or runs/.")]
+NewFolder = Annotated[Path | None, typer.Option(help="A new folder. By default, in the run or runs/.")]
 Allow = Annotated[
     list[str] | None,
     typer.Option(
@@ -36,11 +42,31 @@ Header = Annotated[
     bool | None, typer.Option("--header/--no-header", help="Whether a row names the columns. By default, if text.")
 ]
 Labels = Annotated[
-    int | None, typer.Option(metavar="N", help="The first N columns label the rows. By default, those of text.")
+    int | None, typer.Option(help="So many columns on the left label the rows. By default, those of text.")
 ]
 DecimalComma = Annotated[
     bool | None, typer.Option("--decimal-comma/--decimal-point", help="By default, as the numbers show.")
 ]
+
+
+class Documented(TyperCommand):
+    """A command whose function explains its arguments under `Args` in its docstring."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        docstring = docstring_parser.parse(self.help or "")
+        helps = {argument.arg_name: argument.description for argument in docstring.params}
+        self.help = docstring.description
+        for parameter in self.params:
+            vars(parameter)["help"] = helps.get(str(parameter.name), vars(parameter)["help"])
+            if parameter.default is False:  # A switch that is off needs no --no-form.
+                vars(parameter).update(secondary_opts=[], show_default=False)
+
+
+def numbers(flag: str, texts: list[str] | None, kind: Callable[[str], Number]) -> list[Number]:
+    """Those of an option that is repeated, or that has commas between them."""
+    with blaming(f"{flag} takes numbers with commas between them", ValueError):
+        return [kind(number) for text in texts or () for number in text.strip("[]").split(",")]
 
 
 def import_libraries() -> None:

@@ -14,6 +14,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from icl_lightning.core.rows import Row, Rows
+from icl_lightning.report.results_file import Report, TextTable
 
 if TYPE_CHECKING:  # `icl --help` must not wait for pandas.
     import pandas as pd
@@ -33,7 +34,7 @@ def say(message: str) -> None:
     print(printable(message), flush=True)
 
 
-def quoted(path: Path | None) -> str:
+def quoted(path: Path | str | None) -> str:
     """A path as it must be typed in a shell."""
     return shlex.quote(str(path))
 
@@ -41,7 +42,7 @@ def quoted(path: Path | None) -> str:
 def installed_command(name: str) -> str:
     """How to type a program of this environment: by its path, if the environment is not active."""
     found, own = shutil.which(name), shutil.which(name, path=sysconfig.get_path("scripts"))
-    return name if own in (None, found) else shlex.quote(str(own))
+    return name if own in (None, found) else quoted(own)
 
 
 def print_table(header: Sequence[str], lines: Iterable[Sequence[str | Text]], title: str = "") -> None:
@@ -55,11 +56,21 @@ def print_table(header: Sequence[str], lines: Iterable[Sequence[str | Text]], ti
     console.print(table)
 
 
-def print_outcome(rows: Sequence[Row], axis: str, verdicts: "Sequence[Verdict]", path: Path | None) -> None:
-    print_results(rows, axis)
-    print_counts(Rows(rows).table())
+def print_report(report: Report, verdicts: "Sequence[Verdict]" = ()) -> None:
+    """What a run, an evaluation or an analysis has found, and where it is saved."""
+    printed = report.rows if report.printed is None else report.printed
+    for item in printed:
+        if isinstance(item, TextTable):
+            print_table(*item)
+        elif not isinstance(item, Row):
+            say(item)
+    print_results([item for item in printed if isinstance(item, Row)], report.axis or "x")
+    print_counts(report.table())
     print_verdicts({0: verdicts})
-    say(f"Results and figures are in {quoted(path)}")
+    if report.path is not None:
+        say(f"Results and figures are in {quoted(report.path)}")
+    elif not printed:
+        say("The analysis returned no rows, so nothing was written.")
 
 
 def print_results(rows: Sequence[Row], axis: str) -> None:

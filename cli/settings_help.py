@@ -15,7 +15,7 @@ from icl_lightning.run.recipe import CheckpointSchedule, Evaluation, Expectation
 _PLAIN_PARTS = {"trainer": Trainer, "checkpoints": CheckpointSchedule, "evaluate": Evaluation, "expect": Expectation}
 
 
-def settings_help(key: str, class_name: str, recipe: dict[str, Any], allow: list[str]) -> str:
+def settings_help(key: str, class_name: str, recipe: dict[str, Any], allow: list[str] | None) -> str:
     """For the class that is named, or else for the one that the resolved recipe has under a dotted key."""
     chosen = class_name or flatten(recipe).get(key)
     if isinstance(chosen, str) and key.endswith("mixer") and chosen.islower():

@@ -6,7 +6,7 @@ import torch
 from helpers import ROOT, plain_trainer
 from lightning.fabric.utilities import distributed
 
-NAMED_TUPLE = {"_replace", "_fields", "_asdict", "_make"}
+PUBLIC = {"_exit", "_replace", "_fields", "_asdict", "_make"}
 
 
 def private_parts():
@@ -35,4 +35,4 @@ def test_the_package_uses_no_others():
     ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)} | (read & written)
     ours |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     foreign = {name for name in (read | written | imported) - ours if name.startswith("_") and name[1:2] != "_"}
-    assert foreign - NAMED_TUPLE == {*private_parts(), "_no_weight_decay"}  # A mark that others set, by convention.
+    assert foreign - PUBLIC == {*private_parts(), "_no_weight_decay"}  # A mark that others set, by convention.
