@@ -45,17 +45,17 @@ def compute(
     header: Header = None,
     labels: Labels = None,
     decimal_comma: DecimalComma = None,
-    esolang: bool = False,
+    esolang: Annotated[bool, typer.Option("--esolang")] = False,
     bits: int | None = None,
     memory: int | None = None,
     size: int | None = None,
     largest: float | None = None,
     max_steps: int = DEFAULT_STEPS,
     as_json: Annotated[bool, typer.Option("--json")] = False,
-    trace: bool = False,
+    trace: Annotated[bool, typer.Option("--trace")] = False,
     figure: Path | None = None,
     figure_step: int = 1,
-    source: bool = False,
+    source: Annotated[bool, typer.Option("--source")] = False,
 ) -> None:
     """Run a SUBLEQ or FLEQ program on a transformer whose weights are constructed, one forward pass a step.
 
@@ -186,8 +186,7 @@ def _check_figure(figure: Path, step: int, max_steps: int) -> None:
     check_range("--figure-step", step, 1, max_steps)
     if figure.suffix.lower() not in _FIGURE_FORMATS:
         raise UsageError(f"The figure's name must end in one of {', '.join(_FIGURE_FORMATS)}, unlike {figure}.")
-    if figure.exists():
-        raise UsageError(f"{figure} exists already. Choose another file.")
+    icl.files.require_new(figure)
 
 
 def _read_data(settings: list[str], tables: list[str], layout: "Layout") -> Config:

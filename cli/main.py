@@ -66,7 +66,7 @@ def fit(
     recipe: str | None = None,
     out: Path | None = None,
     resume: Path | None = None,
-    print_config: bool = False,
+    print_config: Annotated[bool, typer.Option("--print-config")] = False,
     allow: Allow = None,
 ) -> None:
     """Train, evaluate and draw. Change any setting with --key.path=value, such as --trainer.max_steps=200.

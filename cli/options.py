@@ -59,8 +59,6 @@ class Documented(TyperCommand):
         self.help = docstring.description
         for parameter in self.params:
             vars(parameter)["help"] = helps.get(str(parameter.name), vars(parameter)["help"])
-            if parameter.default is False:  # A switch that is off needs no --no-form.
-                vars(parameter).update(secondary_opts=[], show_default=False)
 
 
 def numbers(flag: str, texts: list[str] | None, kind: Callable[[str], Number]) -> list[Number]:

@@ -213,13 +213,13 @@ from .report.results_file import Report as Report
 from .report.results_file import TextTable as TextTable
 from .report.summary import Summary as Summary
 from .run.analyze import analyze as analyze
+from .run.exports import export_curves as export_curves
+from .run.exports import export_predictions as export_predictions
 from .run.fit import fit as fit
 from .run.fit import resolve_recipe as resolve_recipe
 from .run.results import plot as plot
 from .run.stored_run import Run as Run
 from .run.stored_run import evaluate_run as evaluate_run
-from .run.stored_run import export_curves as export_curves
-from .run.stored_run import export_predictions as export_predictions
 from .run.stored_run import load_run as load_run
 from .run.sweeps.compare import compare as compare
 from .run.sweeps.stored_sweep import load_sweep as load_sweep

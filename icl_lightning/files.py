@@ -6,7 +6,7 @@ from pathlib import Path
 
 from icl_lightning.errors import RunFailed, UsageError
 
-__all__ = ["BOM", "read_text", "write_atomically"]
+__all__ = ["BOM", "read_text", "require_new", "write_atomically"]
 
 BOM = "\N{ZERO WIDTH NO-BREAK SPACE}"
 
@@ -23,6 +23,12 @@ def read_text(path: Path, max_bytes: int) -> str:
     if b"\0" in content:
         raise UsageError(f"{path} is perhaps a workbook or UTF-16. Save it as CSV UTF-8, or as plain UTF-8 text.")
     return content.decode(errors="surrogateescape")
+
+
+def require_new(path: Path) -> None:
+    """Refuse to overwrite anything, even a link that leads nowhere."""
+    if os.path.lexists(path):
+        raise UsageError(f"{path} exists already. Choose another file.")
 
 
 def write_atomically(path: Path, content: str | Iterable[bytes | memoryview]) -> None:

@@ -253,7 +253,7 @@ def runs():
             run = icl.fit(resume=folder, overrides={"trainer.max_steps": 2})
             from_device(checkpoint(folder), torch.device("cpu"))
             assert how_it_ran(folder)["device"] == device.type
-            with patch("icl_lightning.run.stored_run.default_device", lambda _: device):
+            with patch("icl_lightning.run.exports.default_device", lambda _: device):
                 lines = list(icl.export_predictions(folder))
             return [row.value for row in run.results], len(lines)
 

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -149,13 +148,15 @@ def _short_errors(key: str, predictor: str = "model", memory: str = "") -> Itera
 
 
 def score(
-    recipe: Recipe, built_for: Spec, read: Callable[[int | None], Checkpoint], device: torch.device | str
+    recipe: Recipe, built_for: Spec, usual: Checkpoint, read: Callable[[int], Checkpoint], device: torch.device | str
 ) -> Rows:
-    """The rows of every evaluation. `read` gives the checkpoint of an evaluation's step, or the usual one for None."""
-    rows, read = Rows(), lru_cache(maxsize=1)(read)
+    """The rows of every evaluation. One that names a step has the checkpoint that `read` gives for it."""
+    rows = Rows()
     for name, evaluation in recipe.evaluations.items():
-        for setup in setups(recipe, name, built_for, read(evaluation["step"]), device):
+        checkpoint = usual if evaluation["step"] is None else read(evaluation["step"])
+        for setup in setups(recipe, name, built_for, checkpoint, device):
             rows += setup.evaluate(setup.predictors)
+
     standard = [row for row in rows if (row.evaluation, row.predictor) == ("standard", MODEL)]
     if not all(math.isfinite(row.value) for row in standard):
         raise Diverged("The model diverged: its predictions on the standard evaluation are not finite.")

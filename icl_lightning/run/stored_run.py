@@ -1,15 +1,12 @@
-"""A stored run: opening it, evaluating it again, and exporting from it."""
+"""A stored run: opening it, and evaluating it again."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
-from einops import rearrange
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -19,14 +16,11 @@ from icl_lightning.config.read import Overrides, pairs
 from icl_lightning.config.yaml_text import read_mapping
 from icl_lightning.core.checkpoints import Checkpoint, as_checkpoint, load_weights, read_checkpoint
 from icl_lightning.core.dataset import DatasetTask
-from icl_lightning.core.evaluation import predict
 from icl_lightning.core.model import Model
 from icl_lightning.core.rows import MODEL, Count, Row, Rows
 from icl_lightning.core.task import Task
 from icl_lightning.errors import UsageError, suggest
-from icl_lightning.files import write_atomically
 from icl_lightning.report.panels import UsersAxes
-from icl_lightning.report.results_file import csv_line
 from icl_lightning.run.evaluations import Setup, adapted, default_device, dry_run, score, setups
 from icl_lightning.run.folder import RunFolder, Scalar
 from icl_lightning.run.monitoring import tracked_split
@@ -130,7 +124,7 @@ class Run:
         checkpoint, device = self._checkpoint(self.step), default_device(recipe)
         with recipe.source.naming_origins():
             dry_run(recipe, self.task.spec, checkpoint, device)
-        rows = score(recipe, self.task.spec, lambda at: checkpoint if at is None else self._checkpoint(at), device)
+        rows = score(recipe, self.task.spec, checkpoint, self._checkpoint, device)
         entries: dict[str, Any] = {"recipe": recipe.data, "trained_to": self.task.trained_to, "step": self.step}
         results = record(rows, self.task.axis, out=out, run=self._location, name=f"step-{self.step}", **entries)
         # The recipe's claims are about its own task and model.
@@ -271,54 +265,3 @@ def opened(run: Run | Path | str, step: int | None, allow: Allow) -> Run:
     if not isinstance(run, Run):
         return load_run(run, step=step, allow=allow)
     return run if step is None else run.at(step)
-
-
-def export_curves(run: Run | Path | str, out: Path | str | None = None) -> Iterator[str]:
-    """Every scalar in TensorBoard as lines of CSV. With `out`, they go to that new file instead."""
-    folder = RunFolder(Path(run))
-    folder.require_run()
-    if not (scalars := folder.scalars()):
-        raise UsageError(f"{folder.path} has no TensorBoard logs.")
-    return _deliver(map(csv_line, [Scalar._fields, *scalars]), out)
-
-
-def export_predictions(
-    run: Run | Path | str,
-    out: Path | str | None = None,
-    *,
-    evaluation: str = "standard",
-    step: int | None = None,
-    allow: Allow = (),
-) -> Iterator[str]:
-    """Each predictor's answer at each scored position as lines of CSV. With `out`, they go to that new file instead."""
-    run = opened(run, step, allow)
-    setup = run.setup(evaluation)
-    setup.model.to(default_device(run._recipe))
-    return _deliver(_prediction_lines(setup), out)
-
-
-def _deliver(lines: Iterator[str], out: Path | str | None) -> Iterator[str]:
-    if out is None:
-        return lines
-    RunFolder(out).require_own()
-    if Path(out).exists():
-        raise UsageError(f"{out} exists already. Choose another file.")
-    write_atomically(Path(out), (line.encode() for line in lines))
-    return iter(())
-
-
-def _prediction_lines(setup: Setup) -> Iterator[str]:
-    yield csv_line(["example", "position", "output", "target", *setup.predictors])
-    rows = setup.task.unseen_rows(setup.split)
-    numbers = count() if rows is None else iter(rows.tolist())
-    for batch in setup.task.held_out(setup.split, setup.examples):
-        examples = list(islice(numbers, len(batch.inputs)))
-        answers = [predict(predictor, batch, setup.task.spec) for predictor in setup.predictors.values()]
-        if setup.task.spec.classifies:
-            columns = torch.stack([batch.targets, *(logits.argmax(dim=-1) for logits in answers)]).unsqueeze(-1)
-        else:
-            columns = torch.stack([batch.targets, *map(setup.task.spec.point, answers)])
-        cells = rearrange(columns, "column example position output -> example position output column")[batch.scored]
-        for (example, position), outputs in zip(batch.scored.nonzero().tolist(), cells.tolist(), strict=True):
-            for output, values in enumerate(outputs):
-                yield csv_line([examples[example], position, output, *values])

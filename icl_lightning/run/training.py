@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -133,7 +134,7 @@ def train(training: Training) -> None:
 def _finish(recipe: Recipe, task: Task, trainer: Trainer, folder: RunFolder) -> None:
     """Evaluate the checkpoint, and not the model in memory, so that the results are those of what was saved."""
     checkpoint, device = read_step(folder), trainer.strategy.root_device
-    rows = score(recipe, task.spec, lambda step: checkpoint if step is None else read_step(folder, step), device)
+    rows = score(recipe, task.spec, checkpoint, partial(read_step, folder), device)
     step = checkpoint["global_step"]
     for logger in trainer.loggers:
         logger.log_metrics(final_metrics(rows), step)

@@ -96,6 +96,8 @@ def test_exported_predictions_give_the_reported_error(icl, tiny_run):
     error = sum((float(row["model"]) - float(row["target"])) ** 2 for row in last) / 40 / 3
     assert error == pytest.approx(load_run(tiny_run).results[6].value)
     assert "exists already" in icl("export", "curves", tiny_run, "--out=predictions.csv", status=2).err
+    Path("link.csv").symlink_to("nowhere")
+    assert "exists already" in icl("export", "curves", tiny_run, "--out=link.csv", status=2).err
 
 
 @pytest.mark.parametrize(

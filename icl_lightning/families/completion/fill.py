@@ -93,8 +93,7 @@ def complete(
 
 
 def _check_out(out: Path) -> None:
-    if out.exists() or out.is_symlink():
-        raise UsageError(f"{out} exists already. Choose another file.")
+    files.require_new(out)
     if out.suffix.lower() in _BINARY_SUFFIXES.split():
         raise UsageError(f"--out cannot write the {out.suffix} format. End the name in .csv, .tsv or .npy.")
 

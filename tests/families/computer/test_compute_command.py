@@ -13,6 +13,7 @@ import torch
 from helpers import python
 
 from icl_lightning import FleqMachine, SubleqMachine, UsageError, compute, load_program
+from icl_lightning.families.computer import DEFAULT_BITS, DEFAULT_LARGEST
 from icl_lightning.families.computer.punchcard import look_inside
 from icl_lightning.tables import Layout, read_numbers
 
@@ -270,3 +271,9 @@ def test_the_figures_attention_points_at_the_instruction_and_its_operands():
 def test_data_that_cannot_be_given_to_names_is_refused(icl, flags, cause):
     Path("two.csv").write_text("1,2\n3,4\n")
     assert cause in icl("compute", "sgd", *flags, status=2).err
+
+
+def test_the_help_gives_the_defaults_that_the_machines_have(icl):
+    text = " ".join(icl("compute", "--help").out.split())
+    assert f"word. By default, {DEFAULT_BITS}." in text
+    assert f"with it. By default, {DEFAULT_LARGEST:,.0f}." in text
