@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperGroup
 
 import icl_lightning as icl
-from icl_lightning.errors import UsageError, blaming
+from icl_lightning.errors import UsageError
 from icl_lightning.run.folder import RunFolder
 
 from .options import Allow, Documented, NewFolder, Recipe, Run, import_libraries
@@ -103,8 +103,10 @@ def _command(name: str, function: Callable, takes_run: bool) -> Any:
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
     app.command(name, cls=Documented, help=function.__doc__ or "")(call)
-    with blaming(f"'{name}' has an argument that cannot be typed as an option", RuntimeError, AssertionError):
+    try:
         return typer.main.get_command(app)
+    except (RuntimeError, AssertionError) as error:
+        raise UsageError(f"'{name}' has an argument that cannot be typed as an option. {error}.") from error
 
 
 def _own_parameters(function: Callable, takes_run: bool) -> Iterator[Parameter]:

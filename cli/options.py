@@ -12,7 +12,7 @@ import docstring_parser
 import typer
 from typer.core import TyperCommand
 
-from icl_lightning.errors import Number, blaming
+from icl_lightning.errors import Number, UsageError
 
 
 def _with_typed_models(names: list[str] | None) -> list[str]:
@@ -63,8 +63,10 @@ class Documented(TyperCommand):
 
 def numbers(flag: str, texts: list[str] | None, kind: Callable[[str], Number]) -> list[Number]:
     """Those of an option that is repeated, or that has commas between them."""
-    with blaming(f"{flag} takes numbers with commas between them", ValueError):
+    try:
         return [kind(number) for text in texts or () for number in text.strip("[]").split(",")]
+    except ValueError:
+        raise UsageError(f"{flag} takes numbers with commas between them, but got {texts}.") from None
 
 
 def import_libraries() -> None:

@@ -146,7 +146,7 @@ def find_recipe(name: str, relative_to: Path = Path()) -> Path:
         raise UsageError(f"{name} is a folder. To repeat that run, give {Path(name, 'recipe.yaml')}.")
     beside = [str(Path(name).with_name(file.name)) for file in path.parent.glob("*.y*ml")] if path.name else []
     current = [recipe for recipe in shipped if not recipe.startswith(FORMER)]
-    raise UsageError(f"There is no recipe or file '{name}'. {suggest(name, [*current, *beside])}")
+    raise UsageError(f"There is no recipe or file '{name}'. {suggest(name, [*current, *beside])} See: icl recipes")
 
 
 def read_recipe(recipe: str | Path | Config) -> RecipeSource:

@@ -86,7 +86,7 @@ def _spaced_patterns(model: Model, batch: Batch, notes: list[str]) -> list[str]:
     visit(model, batch, count, patterns=True)
     if sum(heads.values()) <= MAX_MAPS:
         return ["*.pattern"]
-    layers = min(_SPREAD_LAYERS, MAX_MAPS // max(heads.values()))
+    layers = min(_SPREAD_LAYERS, MAX_MAPS // max(heads.values())) or 1
     notes.append(f"These are {layers} of {len(heads)} layers. Choose others with --layer.")
     return [list(heads)[index] for index in np.linspace(0, len(heads) - 1, layers, dtype=int)]
 

@@ -16,7 +16,7 @@ from icl_lightning.core.model import Model
 from icl_lightning.core.rows import MODEL, Row, Rows
 from icl_lightning.core.setup import Setup
 from icl_lightning.core.task import Task
-from icl_lightning.errors import Diverged, UsageError, check_choice, root_cause
+from icl_lightning.errors import Diverged, UsageError, blaming, check_choice, root_cause
 from icl_lightning.nn.leaks import check_no_leak
 from icl_lightning.nn.loop.learned_halting import TrainableHalting
 from icl_lightning.run.recipe import Recipe
@@ -55,7 +55,8 @@ def shifted_tasks(recipe: Recipe, name: str) -> Iterator[tuple[str, Task]]:
     if wanted and not task.shifts:
         raise UsageError(f"evaluate.{name}.shifts: {type(task).__name__} has no named shifts.")
     for shift in task.shifts if wanted == "all" else dict.fromkeys(wanted):
-        check_choice("shift", shift, task.shifts)
+        with blaming(f"evaluate.{name}.shifts"):
+            check_choice("shift", shift, task.shifts)
         shifted_name = shift if name == "standard" else f"{name}-{shift}"
         if shifted_name in recipe.evaluations:
             raise UsageError(f"evaluate.{name}.shifts: there is an evaluation named '{shifted_name}' too. Rename it.")
@@ -118,10 +119,10 @@ def dry_run_training(recipe: Recipe, task: Task, model: Model, device: torch.dev
             if evaluation["model"].keys() != {"halting"} or isinstance(rule, TrainableHalting):
                 allowed = "It may only swap in a halting rule without parameters."
                 raise UsageError(f"evaluate.{name}.track: it changes the model, so it cannot be tracked. {allowed}")
+        measured = {row.metric for row in rows if row.evaluation == name}
         for metric in evaluation["track"]:
-            check_choice(
-                f"metric in evaluate.{name}.track", metric, {row.metric for row in rows if row.evaluation == name}
-            )
+            with blaming(f"evaluate.{name}.track"):
+                check_choice("metric", metric, measured)
     return rows
 
 

@@ -7,7 +7,6 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from unittest.mock import patch
 
 import torch
 
@@ -35,7 +34,7 @@ def stop_signals() -> list[signal.Signals]:
 @contextmanager
 def isolated() -> Iterator[None]:
     """Silence Lightning's needless notes, and afterwards undo its changes to the process."""
-    with warnings.catch_warnings(), patch.dict(os.environ), ExitStack() as stack:
+    with warnings.catch_warnings(), ExitStack() as stack:
         warnings.filterwarnings("ignore", message=_NEEDLESS_WARNINGS)
         for name, level in _LOG_LEVELS.items():
             logger = logging.getLogger(name)
@@ -46,6 +45,14 @@ def isolated() -> Iterator[None]:
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
         stack.enter_context(torch.random.fork_rng(devices=gpus))
         stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-        stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(_restore, dict(os.environ), torch.get_num_threads(), torch.get_deterministic_debug_mode())
         yield
+
+
+def _restore(environment: dict[str, str], threads: int, deterministic: int) -> None:
+    for key in os.environ.keys() - environment.keys():
+        del os.environ[key]
+    os.environ.update(environment)
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+    torch.set_deterministic_debug_mode(deterministic)

@@ -186,7 +186,8 @@ class StepProgress(Callback):
     Lightning's own bars count parts of batches in an epoch, and fill a log file with every frame or with none.
     """
 
-    bar = tqdm(disable=True)
+    def __init__(self) -> None:
+        self.bar = tqdm(disable=True)  # A run may fail before it trains.
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.step = trainer.global_step

@@ -235,6 +235,8 @@ def test_layers_with_many_heads_are_drawn_in_as_many_as_fit(monkeypatch):
     task = icl.FunctionTask(dims=1, points=2)
     report = any_family.attention(run_of(icl.Transformer(task.spec, layers=5, width=4, heads=4), task))
     assert report.table().layer.unique().tolist() == [0, 4]
+    with pytest.raises(UsageError, match="number of maps must be between 1 and 10, but is 12"):
+        any_family.attention(run_of(icl.Transformer(task.spec, layers=2, width=12, heads=12), task))
 
 
 def test_mistakes_are_named(wired):

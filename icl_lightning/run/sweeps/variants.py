@@ -23,9 +23,10 @@ _VARIANT_KEYS = ("model", "compile", "description", "trainer.gradient_clip", "tr
 
 def named_variants(variants: Variants, of_suite: dict[str, Config]) -> dict[str, Config]:
     """Each variant's settings by its name. A suite's come first, unless some of them are named."""
-    given = (
-        variants.items() if isinstance(variants, Mapping) else [_variant(text, of_suite) for text in as_list(variants)]
-    )
+    if isinstance(variants, Mapping):
+        given = list(variants.items())
+    else:
+        given = [_variant(text, of_suite) for text in as_list(variants)]
     if of_suite.keys().isdisjoint(dict(given)):
         given = [*of_suite.items(), *given]
     if not given:
