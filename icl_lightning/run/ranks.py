@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from subprocess import TimeoutExpired
@@ -15,6 +16,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEn
 from icl_lightning.errors import AllRanksFailed, RunFailed, UsageError, blaming, root_cause
 
 _SECONDS_TO_REPORT = 20
+_SECONDS_TO_FREE = 0.2
 
 
 def is_lone_slurm_task() -> bool:
@@ -77,6 +79,9 @@ def _in_group() -> bool:
 
 def _leave_group() -> None:
     if _in_group():
+        # gloo's threads need the GIL to free the last tensors that were sent. torch 2.7 holds it while it waits for
+        # those threads to end, and would hang. So they get a moment first.
+        time.sleep(_SECONDS_TO_FREE)
         dist.destroy_process_group()
 
 

@@ -125,6 +125,7 @@ def test_torchrun_shards_a_run_that_one_process_began(icl, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux names a process's threads.")
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="torch 2.7 gives gloo's threads no names.")
 def test_no_thread_of_a_process_group_outlives_training():
     """One that frees a tensor while Python shuts down aborts its rank, and the launcher then ends the run."""
     flags = ["--trainer.devices=2", "--trainer.max_steps=1", "--trainer.callbacks=[echo.NameThreads]"]
