@@ -17,9 +17,6 @@ needs_python_backend = pytest.mark.skipif(
     reason="this torch cannot register a device from Python",
 )
 DEVICES = [pytest.param("pretend", marks=needs_python_backend), pytest.param("cuda", marks=pytest.mark.gpu)]
-SLOW_GROUPS = [
-    pytest.param(group, marks=pytest.mark.slow) for group in ("batches", "parts", "solvers", "tools", "runs")
-]
 COUNTING = """
 import lightning, torch.distributed as dist
 
@@ -55,14 +52,16 @@ def test_the_pretend_device_catches_planted_faults():
     assert "8 cases" in report("faults", "pretend")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_task_trains_on_another_device_as_on_the_cpu(device):
     passed = set(re.findall(r"\w+", report("tasks", device)))
     assert {kind.__name__ for kind in public_subclasses(Task)} <= passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("group", ["models", *SLOW_GROUPS])
+@pytest.mark.parametrize("group", ["models", "batches", "parts", "solvers", "tools", "runs"])
 def test_another_device_gives_the_results_of_the_cpu(group, device):
     assert re.search(r"[1-9]\d* cases", report(group, device))
 

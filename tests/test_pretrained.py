@@ -32,7 +32,8 @@ def package_unchanged():
     assert files() == before
 
 
-@pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.slow] * ("puzzles" in each)) for each in NAMES])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
 def test_it_meets_its_recipes_bounds_on_fresh_examples(name):
     run = load_run(f"pretrained:{name}", overrides={"data.eval_seed": 2718})
     claims = defaultdict(list)

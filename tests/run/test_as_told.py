@@ -66,6 +66,7 @@ def test_an_extended_run_warms_up_again_also_across_a_resume(icl):
     assert_same_weights("run", "cut")
 
 
+@pytest.mark.slow
 def test_a_run_from_a_script_keeps_its_module_and_origin_and_is_refused_once_the_code_acts_otherwise():
     Path("same.py").write_text(SAME)
     Path("train.py").write_text(f"import icl_lightning as icl\nicl.fit({RECIPE}, out='run', allow=['same'])")

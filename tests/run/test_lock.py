@@ -51,6 +51,7 @@ def test_writers_that_wait_take_turns_after_one_that_died(folder):
     assert counter.read_text() == "20"
 
 
+@pytest.mark.slow
 def test_a_writer_that_died_does_not_block_one_that_will_not_wait(folder):
     with locked(folder, wait=False):
         left = Path(shutil.copytree(folder, "killed"))

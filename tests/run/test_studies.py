@@ -34,6 +34,7 @@ class Moody(icl.Mask):
 """
 
 
+@pytest.mark.slow
 def test_members_equal_lone_runs_and_outlive_a_killed_one_or_its_worker(icl):
     Path("moody.py").write_text(MOODY)
     settings = ["--recipe=tiny.yaml", "--allow=moody", "--model.mask=moody.Moody", "--model.dropout=0.1"]

@@ -45,6 +45,7 @@ def member(variant):
     return load_run(f"runs/ways/parity/members/seed=0,variant={variant}")
 
 
+@pytest.mark.slow
 def test_a_suite_trains_its_variants_on_the_same_problems_and_draws_them_along_the_lengths(icl, monkeypatch):
     drawn = {}
     monkeypatch.setattr(comparing, "save_figure", lambda figure, _, name: drawn.update({name: figure}))

@@ -77,7 +77,8 @@ class Stalls(FunctionTask):
 """
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 2])
 def test_members_end_with_a_killed_sweep_and_an_immediate_repeat_finishes_it(icl, tiny_run, devices):
     Path("stalls.py").write_text(STALLS)
     Path("tiny.yaml").write_text(Path("tiny.yaml").read_text().replace("FunctionTask", "stalls.Stalls"))

@@ -88,6 +88,7 @@ def test_so_are_a_task_without_pauses_and_a_look_at_named_activations():
         icl.capture(build(), TASK.batch("test", 0))
 
 
+@pytest.mark.slow
 def test_any_task_with_a_chain_can_be_compared_in_stages():
     staged = {"data": {"format": "staged", "stage_steps": 1}, "model": {"class_path": "LatentTransformer"}}
     recipe = {
