@@ -76,7 +76,7 @@ def card(out: Path) -> None:
 
 
 def reasoning(out: Path) -> None:
-    ways = icl.compare(overrides={"seed": 10}, suite="reasoning", recipes="reasoning/hops", seeds=3, out=RUNS / "ways")
+    ways = icl.compare(overrides={"seed": 20}, suite="reasoning", recipes="reasoning/hops", seeds=3, out=RUNS / "ways")
     icl.plot(ways.path, x="inference_flops", out=out)
 
 

@@ -1,6 +1,6 @@
 extends: reasoning/bases/block
 description: One block follows 4 hops through 24 letters, by writing down each place that it reaches
-cost: 45 seconds on one core
+cost: 100 seconds on one core
 
 data:
   class_path: icl_lightning.HopsTask
@@ -17,8 +17,6 @@ data:
 
 model:
   optimizer: {lr: 0.01, adam_lr: 0.01}
-
-trainer: {max_steps: 5000}
 
 evaluate:
   standard: {data: {test_lengths: [1, 2, 3, 4]}}
